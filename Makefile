@@ -1,0 +1,25 @@
+PYTHON ?= python3
+BIN := .venv/bin
+# The release that the tests run on. Users keep whichever torch their ComfyUI has.
+TORCH ?= torch==2.13.0
+
+.PHONY: test lint demo
+
+test: lint
+	$(BIN)/pytest
+
+lint: .venv/ready
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	cd .venv/named && ../bin/mypy --config-file ../../pyproject.toml -p splitreel
+	$(BIN)/lint-imports
+
+demo: .venv/ready
+	$(BIN)/splitreel demo
+
+# mypy takes a package's name from its folder, so it gets a link with the import name.
+.venv/ready: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet "$(TORCH)" --editable ".[dev]"
+	mkdir -p .venv/named && ln -sfn ../.. .venv/named/splitreel
+	touch $@

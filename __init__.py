@@ -1,0 +1,1 @@
+"""Make one video on all of your GPUs."""

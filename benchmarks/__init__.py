@@ -1,0 +1,1 @@
+"""Benchmarks: each compares workers with one process, within one run."""

@@ -1,0 +1,1 @@
+"""LTX on ComfyUI's own modules."""

@@ -1,0 +1,1 @@
+"""LTX on diffusers' modules."""

@@ -1,0 +1,1 @@
+"""MAGI-2: preview, refiner and decoders."""

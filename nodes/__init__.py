@@ -1,0 +1,1 @@
+"""ComfyUI nodes, proxies and routes. They run in ComfyUI's process."""

@@ -1,0 +1,1 @@
+"""Tensors and process groups. Nothing here knows a model or ComfyUI."""

@@ -1,0 +1,1 @@
+"""Exchanges decide who holds which tokens and heads; kernels compute on what a rank holds."""

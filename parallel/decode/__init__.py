@@ -1,0 +1,1 @@
+"""Decoding one video on several workers."""

@@ -1,0 +1,1 @@
+"""Weights that a worker does not keep whole: shards and streams."""

@@ -1,0 +1,1 @@
+"""The worker pool: one long-lived process per device."""

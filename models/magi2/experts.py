@@ -1,0 +1,103 @@
+"""Routed experts: which rank holds which, the routing, and the grouped products over one rank's share."""
+
+import functools
+
+import torch
+from torch import Tensor, nn
+
+from ...parallel.group import split_evenly
+from .activation import activate
+from .config import PreviewConfig
+from .layers import parameter
+from .tokens import piece_length
+
+EXPERT_WEIGHTS = ("W_gate", "W_up", "W_down")
+
+
+def share_experts(config: PreviewConfig, num_ranks: int) -> list[range]:
+    """Each rank's rows of the expert tensors (head x experts per head + expert). A cut may fall inside a head."""
+    return split_evenly(config.num_experts, num_ranks)
+
+
+def heads_of(config: PreviewConfig, share: range) -> range:
+    """The expert heads of which `share` holds any expert."""
+    if not share:
+        return range(0)
+    return range(share[0] // config.experts_per_head, share[-1] // config.experts_per_head + 1)
+
+
+@functools.cache
+def require_grouped_products(device: torch.device, dtype: torch.dtype) -> None:
+    """Fail before a long load if this PyTorch has no grouped product for the device."""
+    ones = torch.ones(2, 16, 16, device=device, dtype=dtype)
+    try:
+        torch._grouped_mm(ones[0], ones, offs=torch.tensor([8, 16], dtype=torch.int32, device=device))
+    except RuntimeError as error:
+        raise ValueError(
+            f"MAGI-2's experts need grouped matrix products, which PyTorch {torch.__version__} does not offer for "
+            f"{dtype} on {device} ({error}). Install PyTorch 2.13 or newer."
+        ) from error
+
+
+class Experts(nn.Module):
+    """The whole router, and the weights of the experts in `share`."""
+
+    def __init__(self, config: PreviewConfig, share: range, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.config, self.share = config, share
+        dim, inner = config.expert_head_dim, config.expert_width
+        self.gate = parameter(config.num_experts, dim)
+        self.W_gate = parameter(len(share), dim, inner, dtype=dtype)
+        self.W_up = parameter(len(share), dim, inner, dtype=dtype)
+        self.W_down = parameter(len(share), inner, dim, dtype=dtype)
+        # The checkpoint stores both biases; only the moving average takes part in inference.
+        self.router = nn.ParameterDict(
+            {name: parameter(config.num_experts) for name in ("expert_bias", "expert_bias_ema")}
+        )
+
+    def route(self, vectors: Tensor) -> Tensor:
+        """Vectors [n, heads, dim] to float32 routes [n, heads, 2, top_k]: experts within the head, then weights."""
+        heads = (self.config.num_expert_heads, self.config.experts_per_head)
+        scores = torch.einsum("nhd,hed->nhe", vectors.float(), self.gate.unflatten(0, heads)).sigmoid()
+        chosen = (scores + self.router["expert_bias_ema"].view(heads)).topk(self.config.top_k).indices
+        weights = scores.gather(-1, chosen)
+        weights *= self.config.route_scale / weights.sum(-1, keepdim=True).clamp(min=1e-12)
+        return torch.stack([chosen.float(), weights], dim=2)
+
+    def forward(self, head: int, vectors: Tensor, routes: Tensor) -> Tensor:
+        """What this share's experts of `head` add for vectors [n, dim] with routes [n, 2, top_k].
+
+        One head at a time, because PyTorch's CUDA kernel takes fewer than 1024 groups.
+        """
+        head_start = head * self.config.experts_per_head
+        first = max(self.share.start, head_start)
+        last = min(self.share.stop, head_start + self.config.experts_per_head)
+        held = slice(first - self.share.start, last - self.share.start)
+        matrices = [getattr(self, name)[held].to(vectors.dtype) for name in EXPERT_WEIGHTS]
+        # Longer than other pieces: each expert gets only top_k / experts_per_head of the tokens.
+        length = 2 * piece_length(vectors.device)
+        result = torch.empty_like(vectors)
+        for start in range(0, len(vectors), length):
+            rows = slice(start, start + length)
+            chosen = routes[rows, 0].int() + (head_start - first)
+            result[rows] = _mix(vectors[rows], chosen, routes[rows, 1], *matrices)
+        return result
+
+
+def _mix(vectors: Tensor, chosen: Tensor, weights: Tensor, gate: Tensor, up: Tensor, down: Tensor) -> Tensor:
+    """The weighted sum of the chosen experts that are among the matrices; other ranks supply the rest.
+
+    Shapes do not depend on the routing, so the host never waits for the device, and sums run in a fixed order
+    with no atomic addition, so a run repeats bit for bit.
+    """
+    num_experts, top_k = len(gate), chosen.shape[1]
+    elsewhere = (chosen < 0) | (chosen >= num_experts)
+    experts, order = chosen.masked_fill(elsewhere, num_experts).flatten().sort(stable=True)
+    ids = torch.arange(num_experts, dtype=experts.dtype, device=experts.device)
+    ends = torch.searchsorted(experts, ids, right=True, out_int32=True)
+    inputs = vectors.index_select(0, order // top_k)
+    hidden = activate(torch._grouped_mm(inputs, gate, offs=ends), torch._grouped_mm(inputs, up, offs=ends))
+    outputs = torch._grouped_mm(hidden, down, offs=ends)
+    # Choices held elsewhere were sorted past the last group, where the products leave arbitrary bits.
+    outputs = inputs.index_copy_(0, order, outputs).unflatten(0, chosen.shape).masked_fill_(elsewhere[..., None], 0)
+    return (outputs * weights[..., None]).sum(1)

@@ -1,0 +1,77 @@
+"""Text features from Qwen3.5, through transformers."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate import init_empty_weights
+from tokenizers import Regex, pre_tokenizers
+from torch import Tensor, nn
+
+from .checkpoint import assign_weights, check_tensors, map_shards
+from .config import read_json
+from .prompts import IMAGE_MARKER
+
+MAX_TOKENS = 7000
+_UNUSED_LAYERS = 2
+# Characters that become a pre-token of their own: the CJK ranges, and "0" to "U". The official pattern is meant to
+# hold only the former, but the tokenizer's regex engine reads its `\U00020000-\U0002FFFF` as including that range,
+# and so that is the text which the released model is given.
+_SPLIT_OFF = "[0-U\u1100-\u11ff\u2e80-\ua4cf\ua840-\ud7af\uf900-\ufaff\ufe30-\ufe4f\uff65-\uffdc\U00020000-\U0002ffff]"
+
+
+def load_tokenizer(folder: Path) -> Any:
+    from transformers import AutoTokenizer
+
+    if not any((folder / name).is_file() for name in ("tokenizer.json", "vocab.json")):
+        raise ValueError(f"{folder / 'tokenizer.json'} is missing. Download it again from the MAGI-2 release.")
+    tokenizer = AutoTokenizer.from_pretrained(folder, local_files_only=True, trust_remote_code=False)
+    backend = tokenizer.backend_tokenizer
+    split = pre_tokenizers.Split(Regex(_SPLIT_OFF), behavior="isolated")
+    backend.pre_tokenizer = pre_tokenizers.Sequence([split, backend.pre_tokenizer])
+    return tokenizer
+
+
+def tokenize(tokenizer: Any, text: str) -> tuple[Tensor, list[int], int]:
+    """The ids that fit, which of them overlap the first image marker, and how many there were before the cut."""
+    tokens = tokenizer(text, return_offsets_mapping=True, verbose=False)
+    start = text.find(IMAGE_MARKER)
+    stop = start + len(IMAGE_MARKER) if start >= 0 else 0
+    offsets = tokens["offset_mapping"][:MAX_TOKENS]
+    marked = [index for index, (first, last) in enumerate(offsets) if max(first, start) < min(last, stop)]
+    return torch.tensor(tokens["input_ids"][:MAX_TOKENS], dtype=torch.long), marked, len(tokens["input_ids"])
+
+
+def load_text_model(folder: Path, width: int) -> nn.Module:
+    """The language model up to the layer that MAGI-2 reads, checked, with its weights still mapped from the files.
+
+    `from_pretrained` would fill a missing tensor with random numbers, and may copy all 54 GB into memory.
+    """
+    from transformers import Qwen3_5TextConfig, Qwen3_5TextModel
+
+    values = read_json(folder / "config.json")
+    config = Qwen3_5TextConfig.from_dict(values.get("text_config", values))
+    if config.hidden_size != width:
+        raise ValueError(
+            f"{folder} holds a text encoder of width {config.hidden_size}, but this MAGI-2 takes {width}. "
+            "Use the text_encoder folder of the same release."
+        )
+    config.num_hidden_layers -= _UNUSED_LAYERS
+    config.layer_types = config.layer_types[: config.num_hidden_layers]
+    with init_empty_weights(include_buffers=False):
+        model = Qwen3_5TextModel(config)
+    model.norm = nn.Identity()
+    expected = model.state_dict()
+    # A vision-language checkpoint has more than the language model in it.
+    named = {key.removeprefix("model.").removeprefix("language_model."): t for key, t in map_shards(folder).items()}
+    tensors = {name: tensor for name, tensor in named.items() if name in expected}
+    check_tensors(folder, expected, tensors)
+    return assign_weights(model, tensors)
+
+
+def encode_tokens(model: Any, ids: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:
+    """Features [n, C] on the CPU. The embedding table stays in its file; the layers must run on `device`."""
+    embedded = model.embed_tokens.weight[ids].to(device, dtype)
+    if not len(ids):
+        return embedded.cpu()
+    return model(inputs_embeds=embedded[None], use_cache=False).last_hidden_state[0].cpu()

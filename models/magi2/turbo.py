@@ -1,0 +1,167 @@
+"""The turbo VAE: a light decoder for Wan2.2 latents that runs on windows of a few latent frames."""
+
+import math
+from dataclasses import dataclass
+from itertools import pairwise
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from .checkpoint import assign_weights, check_tensors, read_pickle
+from .config import read_json
+
+FRAMES_PER_LATENT = 4
+_CONFIG_NAME = "TurboV3-Wan22-TinyShallow_7_7.json"
+_FIXED = {"decoder_causal": False, "patch_size": 2, "patch_size_t": 1, "use_unpatchify": True}
+
+
+@dataclass(frozen=True)
+class TurboConfig:
+    """Lists run from the latent to the pixels; `depths` starts with the middle block."""
+
+    latent_channels: int = 48
+    widths: tuple[int, ...] = (512, 256, 128, 64)
+    depths: tuple[int, ...] = (3, 3, 2, 2, 2)
+    upsamples: tuple[bool, ...] = (True, True, True, False)
+    space_only: tuple[bool, ...] = (False, False, True, False)
+    first_window: int = 7
+    window: int = 7
+
+
+def read_turbo_config(folder: Path) -> TurboConfig:
+    path = folder / _CONFIG_NAME
+    values = read_json(path)
+    for key, supported in _FIXED.items():
+        if values.get(key, supported) != supported:
+            raise ValueError(f"{path} sets {key} to {values[key]}, and only {supported} is supported.")
+    lists = ("block_out_channels", "layers_per_block", "spatio_temporal_scaling", "spatio_only")
+    try:
+        widths, depths, upsamples, space_only = (tuple(values[f"decoder_{key}"][::-1]) for key in lists)
+        windows = values["first_chunk_size"], values["step_size"]
+        return TurboConfig(values["latent_channels"], widths, depths, upsamples, space_only, *windows)
+    except KeyError as error:
+        raise ValueError(f"{path} lacks {error}. Download it again from the MAGI-2 release.") from None
+
+
+@dataclass(frozen=True)
+class TimeWindow:
+    """Latent frames to decode together (indices past the end repeat the last), and the output frames to keep."""
+
+    latents: range
+    keep: slice
+    start: int
+
+
+def plan_windows(config: TurboConfig, num_latents: int) -> list[TimeWindow]:
+    """The official windows. Their edges change the values, so they do not depend on the number of workers."""
+    later = math.ceil(max(num_latents - config.first_window, 0) / config.window)
+    edges = [0, *(config.first_window + index * config.window for index in range(later + 1))]
+    windows = []
+    for first, last in pairwise(edges):
+        start, stop = (max(FRAMES_PER_LATENT * (edge - 1) + 1, 0) for edge in (first, min(last, num_latents)))
+        lead = FRAMES_PER_LATENT if first else 0
+        latents = range(max(first - 1, 0), min(last + 1, edges[-1]))
+        windows.append(TimeWindow(latents, slice(lead, lead + stop - start), start))
+    return windows
+
+
+def _normalise(x: Tensor, eps: float = 1e-8) -> Tensor:
+    """Weightless RMS norm over channels, in float32 but with no float32 copy of a volume that takes gigabytes."""
+    power = torch.linalg.vector_norm(x, dim=1, keepdim=True, dtype=torch.float32).square_().div_(x.shape[1])
+    return torch.mul(x, power.add_(eps).rsqrt_(), out=torch.empty_like(x))
+
+
+class _Conv(nn.Module):
+    """Pads time with the edge frames, and space with zeros."""
+
+    def __init__(self, inputs: int, outputs: int, time: int = 3, space: int = 3) -> None:
+        super().__init__()
+        self.conv = nn.Conv3d(inputs, outputs, (time, space, space), padding=(0, space // 2, space // 2))
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.conv.kernel_size[0] > 1:
+            x = torch.cat([x[:, :, :1], x, x[:, :, -1:]], dim=2)
+        return self.conv(x)
+
+
+class _Resnet(nn.Module):
+    def __init__(self, inputs: int, outputs: int, *, relu: bool = False) -> None:
+        super().__init__()
+        self.activation = nn.ReLU(inplace=True) if relu else nn.SiLU(inplace=True)
+        self.conv1, self.conv2 = _Conv(inputs, outputs), _Conv(outputs, outputs)
+        self.conv_shortcut = _Conv(inputs, outputs, 1, 1) if inputs != outputs else None
+
+    def forward(self, x: Tensor) -> Tensor:
+        y = self.conv1(self.activation(_normalise(x)))
+        y = functional.silu(_normalise(y), inplace=True)
+        y = self.conv2(y)
+        return y.add_(x if self.conv_shortcut is None else self.conv_shortcut(_normalise(x, 1e-6)))
+
+
+class _Upsampler(nn.Module):
+    def __init__(self, width: int, *, in_time: bool) -> None:
+        super().__init__()
+        self.resample = nn.Sequential(nn.Upsample(scale_factor=2), nn.Conv2d(width, width, 3, padding=1))
+        self.time_conv = _Conv(width, 2 * width, space=1) if in_time else None
+
+    def forward(self, x: Tensor, first_window: bool) -> Tensor:
+        if self.time_conv is not None:
+            x = torch.stack(self.time_conv(x).chunk(2, dim=1), dim=3).flatten(2, 3)
+            x = x[:, :, 1:] if first_window else x
+        # Frame by frame: a whole 1080p window has more elements than the CUDA resize can index.
+        return torch.stack([self.resample(frame) for frame in x.unbind(2)], dim=2)
+
+
+class _Block(nn.Module):
+    def __init__(self, inputs: int, width: int, depth: int, upsamples: bool = False, space_only: bool = False) -> None:
+        super().__init__()
+        self.conv_in = _Resnet(inputs, width) if inputs != width else nn.Identity()
+        self.upsamplers = nn.ModuleList([_Upsampler(width, in_time=not space_only)] if upsamples else [])
+        self.resnets = nn.Sequential(*(_Resnet(width, width, relu=upsamples) for _ in range(depth)))
+
+    def forward(self, x: Tensor, first_window: bool) -> Tensor:
+        x = self.conv_in(x)
+        for upsampler in self.upsamplers:
+            x = upsampler(x, first_window)
+        return self.resnets(x)
+
+
+class TurboDecoder(nn.Module):
+    def __init__(self, config: TurboConfig) -> None:
+        super().__init__()
+        self.config = config
+        widths = config.widths
+        self.conv_in = _Conv(config.latent_channels, widths[0])
+        self.mid_block = _Block(widths[0], widths[0], config.depths[0])
+        inputs = (widths[0], *widths[:-1])
+        stages = zip(inputs, widths, config.depths[1:], config.upsamples, config.space_only, strict=True)
+        self.up_blocks = nn.ModuleList(_Block(*stage) for stage in stages)
+        self.conv_out = _Conv(widths[-1], 12)
+
+    def forward(self, latent: Tensor, first_window: bool) -> Tensor:
+        """One window of raw latents [B, 48, t, h, w] to pixels [B, 3, 4t (less 3 in the first), 16h, 16w]."""
+        x = self.conv_in(latent)
+        for block in (self.mid_block, *self.up_blocks):
+            x = block(x, first_window)
+        x = self.conv_out(functional.silu(_normalise(x), inplace=True))
+        # Channels are (colour, column offset, row offset).
+        return x.unflatten(1, (3, 2, 2)).permute(0, 1, 4, 5, 3, 6, 2).flatten(5, 6).flatten(3, 4)
+
+
+def load_turbo(folder: Path) -> TurboDecoder:
+    """The decoder in `turbo_vae/`, checked, with its weights still mapped from the file."""
+    with torch.device("meta"):
+        decoder = TurboDecoder(read_turbo_config(folder))
+    path = folder / "checkpoint.ckpt"
+    content = read_pickle(path)
+    stored = content.get("ema_state_dict", content.get("state_dict", content))
+    named = {name.removeprefix("module."): tensor for name, tensor in stored.items()}
+    tensors = {
+        name.removeprefix("decoder."): tensor
+        for name, tensor in named.items()
+        if name.startswith("decoder.") and "aligned_feature_projection_heads" not in name
+    }
+    check_tensors(path, decoder.state_dict(), tensors)
+    return assign_weights(decoder, tensors)

@@ -1,0 +1,123 @@
+"""The workers of one team over time: a pool, and a fresh one whenever that has failed."""
+
+from __future__ import annotations
+
+import logging
+import threading
+import time
+from collections import Counter
+from typing import Any
+
+from ..errors import WorkerError
+from .host import current_host
+from .placement import Team
+from .pool import Pool
+from .reuse import Ledger
+
+logger = logging.getLogger("splitreel")
+
+
+class Crew:
+    def __init__(self, team: Team) -> None:
+        self.team = team
+        self.turn = threading.Lock()  # held for the length of a job
+        self.pool: Pool | None = None
+        self.ledgers: dict[str, Ledger] = {}
+        self.on_device: set[str] = set()  # residents that have run since the last offload
+        self.users: Counter[str] = Counter()  # live handles per resident; "" counts holds on the workers themselves
+        self.unused_since: dict[str, float] = {}
+        self.used_at = time.monotonic()
+        self.notes: dict[str, str] = {}
+        self.last_error = ""
+        self.starts = self.loads = self.calls = 0
+        self._allow_nccl = True
+
+    @property
+    def live_pool(self) -> Pool | None:
+        pool = self.pool
+        return pool if pool is not None and pool.failure is None else None
+
+    def ready_pool(self) -> Pool:
+        """The pool, started if need be. Hold `turn`."""
+        if pool := self.live_pool:
+            return pool
+        self.ledgers.clear()
+        self.on_device.clear()
+        self.starts += 1
+        logger.info("Splitreel: starting %d worker(s) on %s", self.team.size, self.team)
+        pool = self.pool = Pool(self.team, self.note)
+        try:
+            pool.start(self._allow_nccl)
+        except WorkerError as error:
+            if pool.backend != "nccl":
+                raise
+            self._allow_nccl = False
+            self.note("backend", f"NCCL failed its start-up check, so data goes through host memory ({error.cause})")
+            return self.ready_pool()
+        return pool
+
+    def note(self, topic: str, text: str) -> None:
+        if self.notes.get(topic) != text:
+            self.notes[topic] = text
+            logger.info("Splitreel %s: %s", topic, text)
+        current_host().note(topic, text)
+
+    def add_user(self, key: str, change: int) -> None:
+        """May be called by the garbage collector at any point, so it takes no lock."""
+        self.users[key] += change
+        self.unused_since[key] = time.monotonic()
+
+    def unused(self, seconds: float) -> list[str]:
+        """Residents that no handle has referred to for so long."""
+        pool, now = self.live_pool, time.monotonic()
+        keys = pool.residents if pool else []
+        return [key for key in keys if self.users[key] <= 0 and now - self.unused_since.get(key, 0.0) >= seconds]
+
+    def forget(self, keys: list[str]) -> None:
+        for key in keys:
+            self.ledgers.pop(key, None)
+            self.on_device.discard(key)
+
+    def drop(self, keys: list[str] | None = None) -> None:
+        """Release these residents, or all. Hold `turn`."""
+        keys = list(self.ledgers) if keys is None else keys
+        self.forget(keys)
+        if keys:
+            self._tidy({"op": "drop", "keys": keys})
+
+    def offload(self, gpu: int | None = None, num_bytes: int | None = None) -> None:
+        """Have the workers on a GPU, or all, free so many bytes, or all that they can. Hold `turn`."""
+        self.on_device.clear()
+        self._tidy({"op": "offload", "gpu": gpu, "bytes": num_bytes})
+
+    def stop(self) -> None:
+        """From any thread. A running job fails, and the next one starts new workers."""
+        if pool := self.live_pool:
+            pool.end()
+
+    def status(self) -> dict[str, Any]:
+        pool = self.live_pool
+        facts = pool.members[0].facts if pool else {}
+        machine = facts.get("machine", {})
+        speeds = {name: machine.get(name) for name in ("bandwidth", "host_bandwidth")}
+        return {
+            "devices": str(self.team),
+            "state": "stopped" if not pool else "starting" if not pool.ready else "busy" if pool.busy else "idle",
+            "link": facts.get("link", ""),
+            # Bytes per second inside a host and between hosts; None where there is no such link.
+            **{name: None if speed == float("inf") else speed for name, speed in speeds.items()},
+            "notes": {**({"kernel": facts["kernel"]} if facts else {}), **self.notes},
+            "last_error": self.last_error,
+            "models": len(pool.residents) if pool else 0,
+            "starts": self.starts,
+            "loads": self.loads,
+            "calls": self.calls,
+            "workers": [member.status() for member in pool.members] if pool else [],
+        }
+
+    def _tidy(self, message: dict[str, Any]) -> None:
+        if pool := self.live_pool:
+            try:
+                pool.execute(message, interruptible=False)
+            except WorkerError as error:  # ending the workers frees their memory just as well
+                pool.end(error)

@@ -1,0 +1,33 @@
+"""What the pools ask of the program that calls them. ComfyUI's nodes install their own answers."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+
+class Host:
+    def check_interrupt(self) -> None:
+        """Raise to cancel the running job. Called twenty times a second while waiting for workers."""
+
+    def make_room(self, gpu: int, num_bytes: int | None) -> None:
+        """Free `num_bytes` of the caller's own memory on a GPU; None asks for all that can go."""
+
+    def note(self, topic: str, text: str) -> None:
+        """The workers chose something that the user may want to know."""
+
+    def clusters_file(self) -> Path:
+        default = Path.home() / "comfy" / "ComfyUI" / "user" / "splitreel" / "clusters.json"
+        return Path(os.environ.get("SPLITREEL_CLUSTERS") or default)
+
+
+_current = Host()
+
+
+def current_host() -> Host:
+    return _current
+
+
+def set_host(host: Host) -> None:
+    global _current
+    _current = host

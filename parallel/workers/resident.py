@@ -1,0 +1,80 @@
+"""What lives on a worker, and what it is given for each call."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from .. import memory
+from ..attention.chooser import Kernels
+from ..files import FileRef, locate
+from ..group import Group
+from ..layout import Mesh
+from ..planner import Machine, Workload, choose_layout
+
+
+class Resident:
+    """A model on one worker. Every rank builds its own from the same source, and runs the same calls.
+
+    A call is `method(job, **arguments)` for any public method, under `torch.inference_mode`. Arguments arrive on the
+    CPU. Workers can be replaced between any two calls, so a resident keeps only what a call can rebuild.
+    """
+
+    def __init__(self, job: Job, source: Any) -> None:
+        pass
+
+    def offload(self) -> None:
+        """Leave the GPU to others. The next call brings back what it needs."""
+
+
+@dataclass
+class Job:
+    """One call on one rank."""
+
+    group: Group
+    machine: Machine
+    kernels: Kernels
+    weights: str = "auto"  # the user's wishes
+    layout: str = "auto"
+    sharers: int = 1  # workers whose memory comes from this device
+    roots: list[str] | None = None  # this host's models folders, when it is not the caller's
+    host_settings: Mapping[str, Any] = field(default_factory=dict)  # from this host's own command line
+    # Call before every block or tile, equally often on every rank that takes part. A cancel stops all at the same one.
+    checkpoint: Callable[[], None] = lambda: None
+    # Send tensors and plain data to the caller at once, ahead of the result.
+    emit: Callable[[Any], None] = lambda piece: None
+    # Tell the user what was chosen and why: note(topic, text). Rank 0 speaks for the pool.
+    note: Callable[[str, str], None] = lambda topic, text: None
+    # Offload this worker's other residents, the least recently used first, until so many bytes are free.
+    make_room: Callable[[int], None] = lambda num_bytes: None
+    idle: bool = False  # the layout left this rank out
+
+    @classmethod
+    def alone(cls, device: torch.device | str = "cpu") -> Job:
+        """A job for running a resident in the present process."""
+        return cls(Group.alone(device), Machine(1e11, 1e9, 0.0, ("",)), Kernels())
+
+    @property
+    def device(self) -> torch.device:
+        return self.group.device
+
+    def locate(self, ref: FileRef) -> Path:
+        """This host's copy of a model file or folder."""
+        return locate(ref, self.roots)
+
+    def plan(self, work: Workload) -> Mesh | None:
+        """Choose this call's layout, alike on all ranks. None on a rank that it leaves idle."""
+        layout, why = choose_layout(self.layout, work, self.machine)
+        self.note("layout", f"{layout} on {layout.workers} of {self.group.size} workers ({why})")
+        mesh = Mesh.of(self.group, layout)
+        self.idle = mesh is None
+        return mesh
+
+    def free_bytes(self) -> int:
+        """The memory that every rank can count on. A collective, so that all decide alike."""
+        mine = memory.free_bytes(self.device) // self.sharers
+        return int(min(number for (number,) in self.group.share_numbers(mine)))

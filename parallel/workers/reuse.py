@@ -1,0 +1,79 @@
+"""Arguments that cross once, and then stay with their resident on the workers. Workers must not write to them."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ..group import as_bytes
+from .messages import map_leaves
+
+KEPT_PREFIX = "\0kept:"
+_TENSORS_KEPT = 12
+
+
+@dataclass(frozen=True)
+class Reused:
+    """A tensor that later calls are likely to repeat, such as conditioning. It is recognised by its contents."""
+
+    tensor: torch.Tensor
+
+
+@dataclass(frozen=True)
+class Versioned:
+    """A value that is made and sent only when `version` differs from the last one in its `slot`."""
+
+    slot: str
+    version: str
+    make: Callable[[], Any]
+
+
+class Ledger:
+    """The caller's record of what one resident's workers keep."""
+
+    def __init__(self) -> None:
+        self._tensors: dict[str, torch.Tensor] = {}  # the least recently used first
+        self._slots: dict[str, str] = {}
+        self._numbers = itertools.count()
+
+    def copy(self) -> Ledger:
+        other = Ledger()
+        other._tensors, other._slots, other._numbers = dict(self._tensors), dict(self._slots), self._numbers
+        return other
+
+    def prepare(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        """A call's `arguments` with names in place of reusable values, the `new` values, and all names `kept`."""
+        new: dict[str, Any] = {}
+        used = set()
+
+        def name_of(leaf: Any) -> Any:
+            if isinstance(leaf, Versioned):
+                name = f"{KEPT_PREFIX}{leaf.slot}:{leaf.version}"
+                if self._slots.get(leaf.slot) != name:
+                    new[name], self._slots[leaf.slot] = leaf.make(), name
+                return name
+            if isinstance(leaf, Reused):
+                tensor = leaf.tensor.detach().cpu().contiguous()
+                name = next((name for name, known in self._tensors.items() if _same(known, tensor)), "")
+                if not name:
+                    name = f"{KEPT_PREFIX}{next(self._numbers)}"
+                    self._tensors[name] = new[name] = tensor.clone()
+                self._tensors[name] = self._tensors.pop(name)
+                used.add(name)
+                return name
+            return leaf
+
+        arguments = map_leaves(arguments, name_of)
+        for name in list(self._tensors)[: -max(_TENSORS_KEPT, len(used))]:
+            del self._tensors[name]
+        return {"arguments": arguments, "new": new, "kept": [*self._tensors, *self._slots.values()]}
+
+
+def _same(first: torch.Tensor, second: torch.Tensor) -> bool:
+    if (first.shape, first.dtype) != (second.shape, second.dtype):
+        return False
+    return first.numel() == 0 or torch.equal(as_bytes(first), as_bytes(second))

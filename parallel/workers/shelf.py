@@ -1,0 +1,66 @@
+"""The residents of one worker: building them by name, keeping their reusable inputs, and letting them go."""
+
+from __future__ import annotations
+
+import importlib
+import re
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from .. import memory
+from .messages import map_leaves
+from .resident import Job, Resident
+from .reuse import KEPT_PREFIX
+
+_PACKAGE = __name__.rsplit(".", 3)[0]
+
+
+class Shelf:
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._residents: dict[str, Resident] = {}  # the least recently used first
+        self._kept: dict[str, dict[str, Any]] = {}
+
+    def keys(self) -> list[str]:
+        return list(self._residents)
+
+    def restore_arguments(self, key: str, call: dict[str, Any]) -> dict[str, Any]:
+        """The call's arguments, with the values that crossed earlier put back in their places."""
+        known = self._kept.get(key, {}) | call["new"]
+        kept = self._kept[key] = {name: known[name] for name in call["kept"]}
+        return map_leaves(
+            call["arguments"],
+            lambda leaf: kept[leaf] if isinstance(leaf, str) and leaf.startswith(KEPT_PREFIX) else leaf,
+        )
+
+    def get(self, key: str, job: Job, factory: str, source: Any) -> Resident:
+        resident = self._residents.pop(key, None) or _resident_class(factory)(job, source)
+        self._residents[key] = resident
+        return resident
+
+    def make_room(self, num_bytes: int | None, but: str | None = None) -> None:
+        """Offload residents until so many bytes are free, or all of them for None."""
+        for key, resident in self._residents.items():
+            if num_bytes is not None and memory.free_bytes(self._device) >= num_bytes:
+                break
+            if key != but:
+                resident.offload()
+        if self._device.type == "cuda" and but is None:
+            memory.give_back(self._device)
+
+    def drop(self, keys: Iterable[str]) -> None:
+        for key in keys:
+            self._residents.pop(key, None)
+            self._kept.pop(key, None)
+        memory.give_back(self._device)
+
+
+def _resident_class(factory: str) -> type[Resident]:
+    """Only this package's residents can be named: "models.some.module:Class"."""
+    match = re.fullmatch(r"(\w+(?:\.\w+)*):(\w+)", factory)
+    found = getattr(importlib.import_module(f"{_PACKAGE}.{match[1]}"), match[2], None) if match else None
+    if not (isinstance(found, type) and issubclass(found, Resident)):
+        raise ValueError(f"{factory} is not a model that workers can hold")
+    return found

@@ -1,0 +1,73 @@
+"""A new pool's first job: check one exchange, and measure the devices and links for the planner."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Callable, Sequence
+
+import torch
+import torch.nn.functional as F
+
+from ..group import Group
+from ..planner import Machine
+
+_ENOUGH_SECONDS = 0.03
+_MOST_BYTES = 1 << 26
+
+
+def check_exchange(group: Group) -> None:
+    """Some machines move wrong data between GPUs without any error."""
+
+    def message(source: int, target: int) -> torch.Tensor:
+        return torch.arange(4096 + 3 * source + target, device=group.device) * (source + 1) + target
+
+    expected = [message(peer, group.rank) for peer in range(group.size)]
+    got = group.all_to_all([message(group.rank, peer) for peer in range(group.size)], [t.shape for t in expected])
+    if not all(map(torch.equal, got, expected)):
+        raise RuntimeError("a test message arrived damaged")
+
+
+def measure(group: Group, hosts: Sequence[str]) -> Machine:
+    """The same figures on every rank: the worst that any rank saw."""
+    mine = hosts[group.rank]
+    neighbours = [rank for rank, host in enumerate(hosts) if host == mine and rank != group.rank]
+    strangers = [rank for rank, host in enumerate(hosts) if host != mine]
+    inside = _link_speed(group, neighbours) if len(set(hosts)) < len(hosts) else (math.inf, 0.0)
+    between = _link_speed(group, strangers) if strangers else (math.inf, 0.0)
+    flops = min(number for (number,) in group.share_numbers(_flops(group.device)))
+    return Machine(flops, *inside, tuple(hosts), *between)
+
+
+def _flops(device: torch.device) -> float:
+    """Attention is most of a large call, so attention is what is timed."""
+    tokens, dtype = (8192, torch.float16) if device.type == "cuda" else (768, torch.float32)
+    q = torch.randn(1, 4, tokens, 64, device=device, dtype=dtype)
+    return 4 * q.numel() * tokens / _fastest(lambda: F.scaled_dot_product_attention(q, q, q), device, 4)
+
+
+def _link_speed(group: Group, peers: list[int]) -> tuple[float, float]:
+    """Bytes per second and latency, while all ranks send to their `peers`. Every rank of the group takes part."""
+
+    def seconds(num_bytes: int, repeats: int) -> float:
+        message = torch.zeros(max(1, num_bytes // max(1, len(peers))), dtype=torch.uint8, device=group.device)
+        sends, recvs = dict.fromkeys(peers, message), {peer: torch.empty_like(message) for peer in peers}
+        # A rank that comes late finds its data already on the way, so the slowest rank's time counts.
+        mine = _fastest(lambda: group.exchange(sends, recvs, "survey").wait(), group.device, repeats)
+        return max(number for (number,) in group.share_numbers(mine))
+
+    latency, size = seconds(64, 6), 1 << 19
+    while (elapsed := seconds(size, 3)) < _ENOUGH_SECONDS and size < _MOST_BYTES >> (3 * (group.device.type == "cpu")):
+        size *= 4
+    return size / elapsed, latency
+
+
+def _fastest(work: Callable[[], object], device: torch.device, repeats: int) -> float:
+    times = []
+    for _ in range(repeats):
+        start = time.perf_counter()
+        work()
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)
+        times.append(time.perf_counter() - start)
+    return min(times)

@@ -34,7 +34,7 @@ class Layout:
         degrees = [re.fullmatch(r"(batch|ring|ulysses|chunks)=(\d{1,3})", word) for word in words if word != "relay"]
         if not words or not all(degrees):
             raise ValueError(
-                f'The layout "{text}" is not known. Use {", ".join(LAYOUT_NAMES)}, or degrees such as "ring=2 ulysses=4".'
+                f'The layout "{text}" is not known. Use {", ".join(LAYOUT_NAMES)} or, say, "ring=2 ulysses=4".'
             )
         return cls(**{match[1]: int(match[2]) for match in degrees if match}, relay="relay" in words)
 

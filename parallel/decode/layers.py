@@ -1,0 +1,81 @@
+"""Which layers of a decoder look sideways, and at which resolution each one works."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from torch import nn
+
+logger = logging.getLogger("splitreel")
+
+# Classes of torch, and their namesakes in the hosts, that are either found as mixers or work on each position alone.
+_ORDINARY = {"Conv3d", "Dropout", "Identity", "LayerNorm", "Linear", "ModuleList", "RMSNorm", "Sequential", "SiLU"}
+
+
+@dataclass(frozen=True)
+class Level:
+    """A run of layers at one spatial resolution. Pairs are (height, width)."""
+
+    scale: tuple[int, int] = (1, 1)
+    window: tuple[int, int] = (1, 1)
+
+
+@dataclass(frozen=True)
+class Layers:
+    """A decoder seen as windows and upsamplers; all that lies between them works on each position alone.
+
+    `mixers` maps each convolution or windowed attention to its level, and `upsamplers` each spatial upsampler to
+    the level that it enters. `dims` are the height and width dimensions of their activations.
+    """
+
+    dims: tuple[int, int]
+    levels: tuple[Level, ...]
+    mixers: dict[nn.Module, int]
+    upsamplers: dict[nn.Module, int]
+    unknown: tuple[str, ...]
+
+    @classmethod
+    def of(cls, modules: Sequence[nn.Module], dims: tuple[int, int], known: Collection[str]) -> Layers:
+        """Read `modules`, which must come, like their children, in the order in which they run.
+
+        A mixer is an innermost module with a (time, height, width) `kernel_size`. An upsampler has such a `stride`
+        and no kernel of its own. `known` names the model's own classes, which have been read and found to do no more.
+        """
+        levels = [Level()]
+        mixers, upsamplers = {}, {}
+        for module in _children_first(modules):
+            if hasattr(module, "kernel_size"):
+                _, height, width = getattr(module, "kernel_size")  # noqa: B009
+                if (height, width) != (1, 1) and not any(hasattr(child, "kernel_size") for child in module.children()):
+                    widest = levels[-1].window
+                    levels[-1] = replace(levels[-1], window=(max(widest[0], height), max(widest[1], width)))
+                    mixers[module] = len(levels) - 1
+            elif hasattr(module, "stride"):
+                _, height, width = getattr(module, "stride")  # noqa: B009
+                if (height, width) != (1, 1):
+                    levels.append(Level(scale=(levels[-1].scale[0] * height, levels[-1].scale[1] * width)))
+                    upsamplers[module] = len(levels) - 1
+        unknown = {type(module).__name__ for module in _children_first(modules)} - _ORDINARY - set(known)
+        return cls(dims, tuple(levels), mixers, upsamplers, tuple(sorted(unknown)))
+
+    def most_sharers(self, num_workers: int) -> int:
+        """How many workers can share one volume. An unknown layer might look sideways where no border is exchanged."""
+        if self.unknown and num_workers > 1:
+            names = ", ".join(self.unknown)
+            logger.warning(
+                "Splitreel cannot split a volume at this decoder's %s, so only tiles run in parallel.", names
+            )
+            return 1
+        return num_workers
+
+    def level_of(self, module: nn.Module) -> int:
+        """The level of what `module` returns, for a module that is or holds a mixer or an upsampler."""
+        return max(self.upsamplers.get(part, self.mixers.get(part, 0)) for part in module.modules())
+
+
+def _children_first(modules: Iterable[nn.Module]) -> Iterator[nn.Module]:
+    for module in modules:
+        yield from _children_first(module.children())
+        yield module

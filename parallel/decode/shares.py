@@ -1,0 +1,110 @@
+"""How a volume's height and width are divided among workers, and what each must hold beyond its own part."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from ..group import split_evenly
+from .layers import Level
+
+
+@dataclass(frozen=True)
+class Box:
+    """Rows and columns of a volume, for all of its frames."""
+
+    rows: range
+    cols: range
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.rows), len(self.cols)
+
+    @property
+    def area(self) -> int:
+        return len(self.rows) * len(self.cols)
+
+    def __and__(self, other: Box) -> Box:
+        rows = range(max(self.rows.start, other.rows.start), min(self.rows.stop, other.rows.stop))
+        return Box(rows, range(max(self.cols.start, other.cols.start), min(self.cols.stop, other.cols.stop)))
+
+    def scaled(self, down: int, across: int) -> Box:
+        rows = range(self.rows.start * down, self.rows.stop * down)
+        return Box(rows, range(self.cols.start * across, self.cols.stop * across))
+
+    def cut(self, tensor: torch.Tensor, within: Box | None = None, dims: tuple[int, int] = (-2, -1)) -> torch.Tensor:
+        """A view of this box in `tensor`, which covers `within` (by default, the whole volume)."""
+        top, left = (within.rows.start, within.cols.start) if within else (0, 0)
+        tensor = tensor.narrow(dims[0], self.rows.start - top, len(self.rows))
+        return tensor.narrow(dims[1], self.cols.start - left, len(self.cols))
+
+
+@dataclass(frozen=True)
+class Shares:
+    """A grid of boxes over a `size` volume; rank r owns the r-th, and ranks beyond `count` own nothing."""
+
+    levels: Sequence[Level]
+    size: tuple[int, int]
+    grid: tuple[int, int]
+
+    @classmethod
+    def best(cls, levels: Sequence[Level], size: tuple[int, int], num_workers: int) -> Shares:
+        """The grid whose busiest worker has least to do. A small volume may leave workers out."""
+        grids = [
+            (down, across)
+            for down in range(1, min(size[0], num_workers) + 1)
+            for across in range(1, min(size[1], num_workers // down) + 1)
+        ]
+        return min((cls(levels, size, grid) for grid in grids), key=lambda shares: (shares.load, shares.count))
+
+    @property
+    def count(self) -> int:
+        return self.grid[0] * self.grid[1]
+
+    @property
+    def load(self) -> float:
+        """The largest part of the volume that one worker holds at the last level, where most of the work is."""
+        return max(self.held(rank, -1).area for rank in range(self.count)) / self.whole(-1).area
+
+    def whole(self, level: int) -> Box:
+        return Box(range(self.size[0]), range(self.size[1])).scaled(*self.levels[level].scale)
+
+    def owned(self, rank: int, level: int) -> Box:
+        row, col = divmod(rank, self.grid[1])
+        box = Box(split_evenly(self.size[0], self.grid[0])[row], split_evenly(self.size[1], self.grid[1])[col])
+        return box.scaled(*self.levels[level].scale)
+
+    def held(self, rank: int, level: int) -> Box:
+        """The owned box and its border: every position that a window of this level reaches from inside it."""
+        owned, (height, width), window = self.owned(rank, level), self.whole(level).shape, self.levels[level].window
+        return Box(_reach(owned.rows, window[0], height), _reach(owned.cols, window[1], width))
+
+    def held_part(self, rank: int, tensor: torch.Tensor) -> torch.Tensor:
+        """What `rank` holds of a tensor [..., H, W] that spans the volume at the scale of a level, or at a finer one."""
+        down, across = self._scale(tensor)
+        index = max(i for i, level in enumerate(self.levels) if level.scale[0] <= down and level.scale[1] <= across)
+        scale = self.levels[index].scale
+        return self.held(rank, index).scaled(down // scale[0], across // scale[1]).cut(tensor)
+
+    def owned_part(self, rank: int, tensor: torch.Tensor) -> torch.Tensor:
+        """Like `held_part`, without the border."""
+        return self.owned(rank, 0).scaled(*self._scale(tensor)).cut(tensor)
+
+    def without_border(self, rank: int, output: torch.Tensor) -> torch.Tensor:
+        """The owned part of what `rank` decoded, [..., H, W]: its last level, perhaps unfolded into pixels."""
+        held = self.held(rank, -1)
+        patch = output.shape[-2] // len(held.rows), output.shape[-1] // len(held.cols)
+        return self.owned(rank, -1).scaled(*patch).cut(output, held.scaled(*patch))
+
+    def _scale(self, tensor: torch.Tensor) -> tuple[int, int]:
+        return tensor.shape[-2] // self.size[0], tensor.shape[-1] // self.size[1]
+
+
+def _reach(span: range, window: int, length: int) -> range:
+    # Neighbourhood attention moves its window inward at an edge instead of cutting it short, so a span near the edge
+    # reaches further than half a window. For a convolution this is merely more than it needs.
+    last_start = max(0, length - window)
+    first, last = (min(max(index - window // 2, 0), last_start) for index in (span.start, span.stop - 1))
+    return range(first, min(length, last + window))

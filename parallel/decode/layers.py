@@ -70,6 +70,14 @@ class Layers:
             return 1
         return num_workers
 
+    def require_size(self, sizes: Iterable[tuple[int, int]]) -> None:
+        """Refuse in the caller an input that would fail on one worker alone, which would end the pool."""
+        if any(getattr(mixer, "padding_mode", "") == "reflect" for mixer in self.mixers) and min(map(min, sizes)) < 2:
+            raise ValueError(
+                "This decoder mirrors its edges, so the video and each of its tiles must be at least 2 latent cells "
+                "high and wide. Change the video's size, or the tile size and overlap."
+            )
+
     def level_of(self, module: nn.Module) -> int:
         """The level of what `module` returns, for a module that is or holds a mixer or an upsampler."""
         return max(self.upsamplers.get(part, self.mixers.get(part, 0)) for part in module.modules())

@@ -53,6 +53,15 @@ class Part:
     index: int
 
 
+def require_latent(latent: torch.Tensor, channels: int) -> None:
+    """Refuse in the caller what would fail on the workers."""
+    if latent.ndim != 5 or latent.shape[1] != channels or latent.numel() == 0:
+        raise ValueError(
+            f"This decoder takes a video latent [batch, {channels}, frames, height, width], not one of shape "
+            f"{list(latent.shape)}. Check that the latent and the VAE belong to the same model."
+        )
+
+
 @contextmanager
 def decoded(
     remote: Remote,
@@ -66,6 +75,7 @@ def decoded(
 
     `bytes_per_position` estimates a worker's memory per output frame and input position. Leaving early cancels.
     """
+    layers.require_size(piece.size for piece in pieces)
     costs = [piece.frames * math.prod(piece.size) for piece in pieces]
     owners = assign(costs, remote.size)
     sharers = layers.most_sharers(remote.size)

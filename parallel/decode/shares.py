@@ -82,7 +82,7 @@ class Shares:
         return Box(_reach(owned.rows, window[0], height), _reach(owned.cols, window[1], width))
 
     def held_part(self, rank: int, tensor: torch.Tensor) -> torch.Tensor:
-        """What `rank` holds of a tensor [..., H, W] that spans the volume at the scale of a level, or at a finer one."""
+        """What `rank` holds of a tensor [..., H, W] that spans the volume at the scale of a level, or finer."""
         down, across = self._scale(tensor)
         index = max(i for i, level in enumerate(self.levels) if level.scale[0] <= down and level.scale[1] <= across)
         scale = self.levels[index].scale

@@ -1,0 +1,137 @@
+"""Make a diffusers LTX decoder run on the workers, so that its pipeline is called as usual."""
+
+from __future__ import annotations
+
+import copy
+import uuid
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from ...parallel.decode.fallback import Tiling, whole_or_tiled
+from ...parallel.decode.pieces import decoded, require_latent
+from ...parallel.files import FileRef
+from ...parallel.workers.placement import Placement
+from ...parallel.workers.remote import Remote
+from ...parallel.workers.reuse import Versioned
+from .decode_plan import DiffusionStandIn, StandIn
+from .decode_worker import CLASSES, LATE
+from .seam import is_diffusion, layers_of, use_neighbourhood_kernel
+
+__all__ = ["DecodeHandle", "decode_on_workers", "use_neighbourhood_kernel"]
+
+Progress = Callable[[int, int], None]
+
+# About how many tensors of the last level's size are alive at the peak of a decode.
+_LIVE_TENSORS = 12
+
+
+def decode_on_workers(
+    model: Any, placement: Placement, folder: FileRef | None = None, *, progress: Progress | None = None
+) -> DecodeHandle:
+    """Send `model.decode` to the workers until the handle is closed. Nothing else of the model changes.
+
+    Workers read the weights from `folder`, and then the model here needs none; with no folder, they get the model's
+    own. `progress(done, total)` counts tiles, and may raise to cancel.
+    """
+    if type(model).__name__ not in CLASSES:
+        raise ValueError(f"{type(model).__name__} is not an LTX video decoder. Use one of {', '.join(CLASSES)}.")
+    handle = DecodeHandle(model, placement, folder, progress)
+    model.decode = handle.decode
+    return handle
+
+
+class DecodeHandle:
+    def __init__(self, model: Any, placement: Placement, folder: FileRef | None, progress: Progress | None) -> None:
+        self.progress = progress
+        self.remote: Remote | None = None
+        self._model, self._placement, self._folder = model, placement, folder
+        self._name = uuid.uuid4().hex
+
+    def close(self) -> None:
+        """Give the model its own `decode` back. The workers release their copy once nothing else uses it."""
+        if vars(self._model).get("decode") == self.decode:
+            del self._model.decode
+        self.remote = None
+
+    def decode(self, z: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        """The model's own `decode`, in arguments and in result."""
+        model = self._model
+        require_latent(z, model.config.latent_channels)
+        if z.dtype != model.dtype:
+            raise ValueError(f"The latent is {z.dtype} and the decoder {model.dtype}. Convert the latent.")
+        remote = self.remote = Remote(self._placement, "models.diffusers_ltx.decode_worker:Decoder", self._source(), 0)
+        if model.use_tiling or getattr(model, "use_framewise_decoding", False):
+            return self._decode(remote, {}, z, args, kwargs)
+        generators = list(_generators([*args, *kwargs.values()]))
+        states = [generator.get_state() for generator in generators]
+
+        def attempt(tiling: Tiling | None) -> Any:
+            for generator, state in zip(generators, states, strict=True):
+                generator.set_state(state)
+            return self._decode(remote, _tile_settings(model, tiling) if tiling else {}, z, args, kwargs)
+
+        # diffusers' convolutional VAEs repeat a frame at the first join in time, so they are cut in space only.
+        return whole_or_tiled(attempt, tuple(z.shape[2:]), remote.size, split_time=is_diffusion(model.decoder))
+
+    def _decode(self, remote: Remote, settings: dict[str, Any], z: torch.Tensor, args: Any, kwargs: Any) -> Any:
+        model, decoder = self._model, self._model.decoder
+        stand_in = (DiffusionStandIn if is_diffusion(decoder) else StandIn)(model)
+        twin = copy.copy(model)
+        vars(twin).pop("_hf_hook", None)  # an offloading hook would bring the local weights to the GPU
+        vars(twin).update(settings, decoder=stand_in)
+        type(model).decode(twin, z, *args, **kwargs)
+
+        pieces, whole = stand_in.pieces, stand_in.whole
+        layers = layers_of(decoder, LATE) if whole else layers_of(decoder)
+        down, across = layers.levels[-1].scale
+        width = decoder.context_channels if is_diffusion(decoder) else decoder.conv_out.in_channels
+        per_position = _LIVE_TENSORS * len(z) * down * across * width * z.element_size()
+        with decoded(remote, layers, pieces, per_position, weights=self._weights(), whole=whole) as outputs:
+            stand_in.outputs = self._counted(outputs, len(pieces))
+            result = type(model).decode(twin, z, *args, **kwargs)
+        # Tiles are blended in host memory, which leaves a shared GPU to the workers until they have finished.
+        video = result[0].to(z.device)
+        return (video,) if isinstance(result, tuple) else type(result)(sample=video)
+
+    def _counted(self, outputs: Iterator[torch.Tensor], total: int) -> Iterator[torch.Tensor]:
+        for done, output in enumerate(outputs, 1):
+            if self.progress:
+                self.progress(done, total)
+            yield output
+
+    def _source(self) -> dict[str, Any]:
+        source = {"class": type(self._model).__name__, "dtype": self._model.dtype, "folder": self._folder}
+        if self._folder is None:
+            config = {name: value for name, value in self._model.config.items() if not name.startswith("_")}
+            source |= {"config": config, "name": self._name}
+        return source
+
+    def _weights(self) -> Versioned | None:
+        if self._folder is not None:
+            return None
+        state = self._model.decoder.state_dict()
+        if any(tensor.is_meta or tensor.numel() == 0 for tensor in state.values()):
+            raise ValueError("The decoder holds no weights to send to the workers. Give the folder that it came from.")
+        # Weights that were replaced or edited in place are sent again.
+        marks = tuple((tensor.data_ptr(), 0 if tensor.is_inference() else tensor._version) for tensor in state.values())
+        return Versioned("weights", str(hash(marks)), lambda: dict(state))
+
+
+def _generators(values: Any) -> Iterator[torch.Generator]:
+    for value in values:
+        if isinstance(value, torch.Generator):
+            yield value
+        elif isinstance(value, list):
+            yield from _generators(value)
+
+
+def _tile_settings(model: Any, tiling: Tiling) -> dict[str, Any]:
+    settings: dict[str, Any] = {"use_tiling": True}
+    ratios = model.temporal_compression_ratio, model.spatial_compression_ratio, model.spatial_compression_ratio
+    for axis, ratio, size, stride in zip(
+        ("num_frames", "height", "width"), ratios, tiling.size, tiling.stride, strict=True
+    ):
+        settings |= {f"tile_sample_min_{axis}": size * ratio, f"tile_sample_stride_{axis}": stride * ratio}
+    return settings

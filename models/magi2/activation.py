@@ -7,7 +7,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-logger = logging.getLogger(__name__)
+logger = logging.getLogger("splitreel")
 
 _LIMIT = 7.0
 _SLOPE = 1.702

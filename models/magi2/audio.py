@@ -1,6 +1,7 @@
 """Sound from audio latents: the Stable Audio Open decoder, then resampling to the clip's true length."""
 
 import re
+import warnings
 from pathlib import Path
 
 import torch
@@ -8,9 +9,11 @@ from diffusers.models.autoencoders.autoencoder_oobleck import OobleckDecoder
 from scipy import signal
 from torch import Tensor, nn
 
-from .checkpoint import assign_weights, check_tensors, map_safetensors
+from ...parallel.weights.mapped import map_safetensors
+from .checkpoint import assign_weights, check_tensors
 from .config import read_json
 
+SAMPLE_RATE = 44100
 _PREFIX = "pretransform.model.decoder."
 _BLOCK = ("snake1", "conv_t1", "res_unit1", "res_unit2", "res_unit3")
 _UNIT = ("snake1", "conv1", "snake2", "conv2")
@@ -25,7 +28,8 @@ def load_audio_decoder(folder: Path) -> nn.Module:
         strides, multiples = config["strides"][::-1], config["c_mults"]
     except KeyError as error:
         raise ValueError(f"{config_path} lacks {error}. Download it again from the MAGI-2 release.") from None
-    with torch.device("meta"):
+    with torch.device("meta"), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*weight_norm", FutureWarning)  # diffusers' to act on, not the user's
         decoder = OobleckDecoder(*sizes, strides, multiples)
     tensors = {
         _rename(name.removeprefix(_PREFIX), len(strides)): (

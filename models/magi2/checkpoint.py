@@ -5,30 +5,20 @@ Tensors come back mapped from their files, so checking a 228 GB folder reads onl
 
 import pickle
 import zipfile
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
+from ...parallel.weights.mapped import map_safetensors
 from .config import read_json
 
 Module = TypeVar("Module", bound=nn.Module)
 
 _AGAIN = "Download it again from the MAGI-2 release."
 _NAMED = 5
-
-
-def map_safetensors(path: Path) -> dict[str, Tensor]:
-    if not path.is_file():
-        raise ValueError(f"{path} is missing. {_AGAIN}")
-    try:
-        with safe_open(path, "pt") as file:
-            return {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-    except SafetensorError as error:
-        raise ValueError(f"{path} is damaged or incomplete ({error}). {_AGAIN}") from None
 
 
 def map_shards(folder: Path) -> dict[str, Tensor]:
@@ -83,11 +73,9 @@ def check_tensors(source: Path, expected: Mapping[str, Tensor], found: Mapping[s
         raise ValueError(f"{source} does not hold the tensors that MAGI-2 needs: {'; '.join(report)}. {_AGAIN}")
 
 
-def assign_weights(
-    module: Module, tensors: Mapping[str, Tensor], adapt: Callable[[str, Tensor], Tensor] = lambda _, tensor: tensor
-) -> Module:
+def assign_weights(module: Module, tensors: Mapping[str, Tensor]) -> Module:
     """Make checked `tensors` the parameters of a module built on the meta device. Nothing is copied."""
-    module.requires_grad_(False).load_state_dict({k: adapt(k, tensor) for k, tensor in tensors.items()}, assign=True)
+    module.requires_grad_(False).load_state_dict(tensors, assign=True)
     return module.eval()
 
 

@@ -11,7 +11,12 @@ from .config import PreviewConfig
 from .layers import parameter
 from .tokens import piece_length
 
-EXPERT_WEIGHTS = ("W_gate", "W_up", "W_down")
+_EXPERT_WEIGHTS = ("W_gate", "W_up", "W_down")
+
+
+def is_expert_weight(name: str) -> bool:
+    """Whether each rank holds only its own rows of this parameter."""
+    return name.endswith(_EXPERT_WEIGHTS)
 
 
 def share_experts(config: PreviewConfig, num_ranks: int) -> list[range]:
@@ -73,7 +78,7 @@ class Experts(nn.Module):
         first = max(self.share.start, head_start)
         last = min(self.share.stop, head_start + self.config.experts_per_head)
         held = slice(first - self.share.start, last - self.share.start)
-        matrices = [getattr(self, name)[held].to(vectors.dtype) for name in EXPERT_WEIGHTS]
+        matrices = [getattr(self, name)[held] for name in _EXPERT_WEIGHTS]
         # Longer than other pieces: each expert gets only top_k / experts_per_head of the tokens.
         length = 2 * piece_length(vectors.device)
         result = torch.empty_like(vectors)

@@ -1,9 +1,12 @@
-"""The Wan2.2 latent space that both transformers work in, and the sizes of MAGI-2's clips in it."""
+"""The Wan2.2 latent space that both transformers work in."""
 
 import torch
 from torch import Tensor
 
 PIXELS_PER_CELL = 16
+FRAMES_PER_LATENT = 4
+
+Grid = tuple[int, int, int]  # latent frames, rows, columns
 
 # fmt: off
 _MEAN = (
@@ -19,6 +22,10 @@ _STD = (
     0.5726, 1.2042, 0.5458, 1.6887, 0.3971, 1.06, 0.3943, 0.5537, 0.5444, 0.4089, 0.7468, 0.7744,
 )
 # fmt: on
+
+
+def grid_of(video: Tensor) -> Grid:
+    return video.shape[-3], video.shape[-2], video.shape[-1]
 
 
 def whiten(raw: Tensor) -> Tensor:

@@ -36,7 +36,7 @@ class Linear(_Weighted):
         super().__init__(outputs, inputs, modal=modal, dtype=dtype)
 
     def forward(self, x: Tensor, modality: Modality) -> Tensor:
-        return functional.linear(x, self.block(modality).to(x.dtype))
+        return functional.linear(x, self.block(modality))
 
 
 class Norm(_Weighted):

@@ -94,7 +94,6 @@ class Preview(nn.Module):
         timestep: int,
         attend: Callable[..., Tensor],
         exchange: ExpertExchange,
-        before_layer: Callable[[], None],
     ) -> list[Tensor]:
         """The video and the audio velocities of this rank's tokens."""
         half = self.config.time_channels // 2
@@ -109,6 +108,5 @@ class Preview(nn.Module):
         streams = tokens.map(embed)[0].unflatten(1, (self.config.num_streams, self.config.width))
         rope = self.pre_adapter.angles(tokens)
         for layer in self.layers:
-            before_layer()
             layer(streams, tokens, rope, attend, exchange)
         return self.post_adapter(streams.flatten(1), tokens)

@@ -38,13 +38,10 @@ class Refiner(nn.Module):
         self.block = nn.ModuleDict({"layers": nn.ModuleList(self.layers)})
         self.post_adapter = OutputAdapter(config, config.width)
 
-    def forward(
-        self, tokens: Tokens, attend: Callable[..., Tensor], window: Pattern, before_layer: Callable[[], None]
-    ) -> list[Tensor]:
+    def forward(self, tokens: Tokens, attend: Callable[..., Tensor], window: Pattern) -> list[Tensor]:
         """The video and the audio velocities of this rank's tokens."""
         x = tokens.map(lambda _, span: [self.pre_adapter(span, tokens.device)])[0]
         rope = self.pre_adapter.angles(tokens)
         for layer in self.layers:
-            before_layer()
             layer(x, tokens, rope, attend, window)
         return self.post_adapter(x, tokens)

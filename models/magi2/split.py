@@ -4,7 +4,7 @@ A layout's batch groups each take whole guidance branches, and cut their tokens 
 stays inside a batch group. The preview's experts are spread over all ranks, whatever the layout.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import TypedDict
 
@@ -15,8 +15,9 @@ from ...parallel.attention.chooser import Kernels
 from ...parallel.attention.patterns import packed
 from ...parallel.attention.split import SplitAttention
 from ...parallel.group import Group, split_evenly
-from ...parallel.layout import Layout, Mesh
+from ...parallel.layout import Mesh
 from .expert_exchange import ExpertExchange
+from .latents import grid_of
 from .preview import Preview
 from .refiner import Refiner
 from .tokens import Span, Tokens, audio_span, image_spans, text_span, video_span
@@ -43,44 +44,30 @@ def preview_samples(video: Tensor, audio: Tensor, conditioning: Conditioning) ->
 
 
 def run_preview(
-    model: Preview,
-    samples: Sequence[Sequence[Span]],
-    timestep: int,
-    group: Group,
-    layout: Layout,
-    kernels: Kernels,
-    before_layer: Callable[[], None],
-) -> Passes:
+    model: Preview, samples: Sequence[Sequence[Span]], timestep: int, group: Group, mesh: Mesh, kernels: Kernels
+) -> list[Tensor]:
     """A group's branches are packed into one pass, so that streamed experts cross to the device once a step."""
-    mesh = Mesh.of(group, layout)
-    assert mesh is not None, "every rank holds experts"
     lengths = [sum(map(len, sample)) for sample in samples]
-    totals = [sum(lengths[index] for index in run) for run in split_evenly(len(samples), layout.batch)]
+    totals = [sum(lengths[index] for index in run) for run in split_evenly(len(samples), mesh.batch.size)]
     counts = [len(run) for total in totals for run in split_evenly(total, mesh.sequence.size)]
     mine = mesh.samples(len(samples))
     attention = SplitAttention(mesh, totals[mesh.batch.rank], kernels)
     attend = partial(attention, pattern=packed([lengths[index] for index in mine]))
     tokens = Tokens([span for index in mine for span in samples[index]], attention.own, group.device)
-    return [model(tokens, timestep, attend, ExpertExchange(group, counts, model.config), before_layer)]
+    return model(tokens, timestep, attend, ExpertExchange(group, counts, model.config))
 
 
 def run_refiner(
-    model: Refiner,
-    video: Tensor,
-    audio: Tensor,
-    texts: Sequence[Tensor],
-    window: BlockWindow,
-    mesh: Mesh,
-    kernels: Kernels,
-    before_layer: Callable[[], None],
+    model: Refiner, video: Tensor, audio: Tensor, texts: Sequence[Tensor], mesh: Mesh, kernels: Kernels
 ) -> Passes:
     """A group's branches run one after the other, which halves the activations."""
-    cells = video_span(video).take(block_order(window.grid, model.config.window))
+    window = BlockWindow(grid_of(video), model.config.window)
+    cells = video_span(video).take(block_order(grid_of(video), model.config.window))
     passes = []
     for index in mesh.samples(len(texts)):
         spans = [cells, audio_span(audio), text_span(texts[index])]
         attention = SplitAttention(mesh, sum(map(len, spans)), kernels)
-        passes.append(model(Tokens(spans, attention.own, mesh.sequence.device), attention, window, before_layer))
+        passes.append(model(Tokens(spans, attention.own, mesh.sequence.device), attention, window))
     return passes
 
 

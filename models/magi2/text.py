@@ -1,5 +1,6 @@
 """Text features from Qwen3.5, through transformers."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -7,6 +8,7 @@ import torch
 from accelerate import init_empty_weights
 from tokenizers import Regex, pre_tokenizers
 from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
 
 from .checkpoint import assign_weights, check_tensors, map_shards
 from .config import read_json
@@ -20,11 +22,16 @@ _UNUSED_LAYERS = 2
 _SPLIT_OFF = "[0-U\u1100-\u11ff\u2e80-\ua4cf\ua840-\ud7af\uf900-\ufaff\ufe30-\ufe4f\uff65-\uffdc\U00020000-\U0002ffff]"
 
 
+def require_tokenizer(folder: Path) -> None:
+    """Without its files transformers builds an empty tokenizer, and says nothing."""
+    if not any((folder / name).is_file() for name in ("tokenizer.json", "vocab.json")):
+        raise ValueError(f"{folder / 'tokenizer.json'} is missing. Download it again from the MAGI-2 release.")
+
+
 def load_tokenizer(folder: Path) -> Any:
     from transformers import AutoTokenizer
 
-    if not any((folder / name).is_file() for name in ("tokenizer.json", "vocab.json")):
-        raise ValueError(f"{folder / 'tokenizer.json'} is missing. Download it again from the MAGI-2 release.")
+    require_tokenizer(folder)
     tokenizer = AutoTokenizer.from_pretrained(folder, local_files_only=True, trust_remote_code=False)
     backend = tokenizer.backend_tokenizer
     split = pre_tokenizers.Split(Regex(_SPLIT_OFF), behavior="isolated")
@@ -42,7 +49,7 @@ def tokenize(tokenizer: Any, text: str) -> tuple[Tensor, list[int], int]:
     return torch.tensor(tokens["input_ids"][:MAX_TOKENS], dtype=torch.long), marked, len(tokens["input_ids"])
 
 
-def load_text_model(folder: Path, width: int) -> nn.Module:
+def load_text_model(folder: Path, width: int) -> Any:
     """The language model up to the layer that MAGI-2 reads, checked, with its weights still mapped from the files.
 
     `from_pretrained` would fill a missing tensor with random numbers, and may copy all 54 GB into memory.
@@ -69,9 +76,12 @@ def load_text_model(folder: Path, width: int) -> nn.Module:
     return assign_weights(model, tensors)
 
 
-def encode_tokens(model: Any, ids: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:
-    """Features [n, C] on the CPU. The embedding table stays in its file; the layers must run on `device`."""
-    embedded = model.embed_tokens.weight[ids].to(device, dtype)
-    if not len(ids):
-        return embedded.cpu()
-    return model(inputs_embeds=embedded[None], use_cache=False).last_hidden_state[0].cpu()
+def encode_tokens(model: Any, texts: Sequence[Tensor], device: torch.device, dtype: torch.dtype) -> list[Tensor]:
+    """Features [n, C] for each text's ids. The embedding table stays in its file; the layers must run on `device`.
+
+    One batch, so that the weights cross to the device once. The model is causal: padding at the end needs no mask.
+    """
+    ids = pad_sequence([*texts, torch.zeros(1, dtype=torch.long)], batch_first=True)[:-1]  # never of length zero
+    model.rotary_emb.to(device)
+    features = model(inputs_embeds=model.embed_tokens.weight[ids].to(device, dtype), use_cache=False).last_hidden_state
+    return [rows[: len(text)] for rows, text in zip(features, texts, strict=True)]

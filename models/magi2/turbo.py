@@ -1,7 +1,9 @@
 """The turbo VAE: a light decoder for Wan2.2 latents that runs on windows of a few latent frames."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 
@@ -11,8 +13,9 @@ from torch.nn import functional
 
 from .checkpoint import assign_weights, check_tensors, read_pickle
 from .config import read_json
+from .latents import FRAMES_PER_LATENT
 
-FRAMES_PER_LATENT = 4
+SLICE_ELEMENTS = 1 << 28
 _CONFIG_NAME = "TurboV3-Wan22-TinyShallow_7_7.json"
 _FIXED = {"decoder_causal": False, "patch_size": 2, "patch_size_t": 1, "use_unpatchify": True}
 
@@ -68,36 +71,57 @@ def plan_windows(config: TurboConfig, num_latents: int) -> list[TimeWindow]:
 
 
 def _normalise(x: Tensor, eps: float = 1e-8) -> Tensor:
-    """Weightless RMS norm over channels, in float32 but with no float32 copy of a volume that takes gigabytes."""
+    """Weightless RMS norm over channels, computed in float32."""
     power = torch.linalg.vector_norm(x, dim=1, keepdim=True, dtype=torch.float32).square_().div_(x.shape[1])
     return torch.mul(x, power.add_(eps).rsqrt_(), out=torch.empty_like(x))
 
 
+def _norm_silu(x: Tensor) -> Tensor:
+    return functional.silu(_normalise(x), inplace=True)
+
+
+def _norm_relu(x: Tensor) -> Tensor:
+    return _normalise(x).relu_()
+
+
 class _Conv(nn.Module):
-    """Pads time with the edge frames, and space with zeros."""
+    """Pads time with the edge frames, and space with zeros.
+
+    It works through a few frames at a time, since one volume of a 1080p window takes 4.8 GB and has more elements
+    than many CUDA kernels can index.
+    """
 
     def __init__(self, inputs: int, outputs: int, time: int = 3, space: int = 3) -> None:
         super().__init__()
         self.conv = nn.Conv3d(inputs, outputs, (time, space, space), padding=(0, space // 2, space // 2))
 
-    def forward(self, x: Tensor) -> Tensor:
-        if self.conv.kernel_size[0] > 1:
-            x = torch.cat([x[:, :, :1], x, x[:, :, -1:]], dim=2)
-        return self.conv(x)
+    def forward(
+        self, x: Tensor, prepare: Callable[[Tensor], Tensor] = lambda x: x, onto: Tensor | None = None
+    ) -> Tensor:
+        """The convolution of `prepare(x)`, which acts on each cell alone. It is added to `onto` if that is given."""
+        frames, reach = x.shape[2], self.conv.kernel_size[0] // 2
+        result = x.new_zeros(len(x), self.conv.out_channels, *x.shape[2:]) if onto is None else onto
+        step = max(1, SLICE_ELEMENTS // x[:, :, 0].numel())
+        for start in range(0, frames, step):
+            stop = min(start + step, frames)
+            needed = torch.arange(start - reach, stop + reach, device=x.device).clamp(0, frames - 1)
+            result[:, :, start:stop] += self.conv(prepare(x.index_select(2, needed)))
+        return result
 
 
 class _Resnet(nn.Module):
     def __init__(self, inputs: int, outputs: int, *, relu: bool = False) -> None:
         super().__init__()
-        self.activation = nn.ReLU(inplace=True) if relu else nn.SiLU(inplace=True)
+        self.prepare = _norm_relu if relu else _norm_silu
         self.conv1, self.conv2 = _Conv(inputs, outputs), _Conv(outputs, outputs)
         self.conv_shortcut = _Conv(inputs, outputs, 1, 1) if inputs != outputs else None
 
     def forward(self, x: Tensor) -> Tensor:
-        y = self.conv1(self.activation(_normalise(x)))
-        y = functional.silu(_normalise(y), inplace=True)
-        y = self.conv2(y)
-        return y.add_(x if self.conv_shortcut is None else self.conv_shortcut(_normalise(x, 1e-6)))
+        """May overwrite `x`."""
+        hidden = self.conv1(x, self.prepare)
+        if self.conv_shortcut is not None:
+            x = self.conv_shortcut(x, partial(_normalise, eps=1e-6))
+        return self.conv2(hidden, _norm_silu, onto=x)
 
 
 class _Upsampler(nn.Module):
@@ -110,7 +134,6 @@ class _Upsampler(nn.Module):
         if self.time_conv is not None:
             x = torch.stack(self.time_conv(x).chunk(2, dim=1), dim=3).flatten(2, 3)
             x = x[:, :, 1:] if first_window else x
-        # Frame by frame: a whole 1080p window has more elements than the CUDA resize can index.
         return torch.stack([self.resample(frame) for frame in x.unbind(2)], dim=2)
 
 
@@ -145,7 +168,7 @@ class TurboDecoder(nn.Module):
         x = self.conv_in(latent)
         for block in (self.mid_block, *self.up_blocks):
             x = block(x, first_window)
-        x = self.conv_out(functional.silu(_normalise(x), inplace=True))
+        x = self.conv_out(x, _norm_silu)
         # Channels are (colour, column offset, row offset).
         return x.unflatten(1, (3, 2, 2)).permute(0, 1, 4, 5, 3, 6, 2).flatten(5, 6).flatten(3, 4)
 

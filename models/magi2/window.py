@@ -9,8 +9,9 @@ from torch import Tensor
 from ...parallel.attention.partial import Partial, merge, nothing_seen
 from ...parallel.attention.patterns import Attend
 from .config import Window
+from .latents import Grid
 from .tokens import piece_length
-from .window_plan import Grid, Lines, plan_lines
+from .window_plan import Lines, plan_lines
 
 
 def gather_limit(device: torch.device) -> int:
@@ -22,11 +23,11 @@ class BlockWindow:
     """For a sequence of the cells of `grid` in `block_order`, then tokens that see and are seen by all."""
 
     def __init__(self, grid: Grid, window: Window) -> None:
-        self.grid, self._window = grid, window
+        self._grid, self._window = grid, window
         self._plans: dict[tuple[range, range], list[Lines]] = {}
 
     def __call__(self, attend: Attend, q: Tensor, k: Tensor, v: Tensor, queries: range, keys: range) -> Partial:
-        cells = math.prod(self.grid)
+        cells = math.prod(self._grid)
         video_queries, video_keys = (range(run.start, min(run.stop, cells)) for run in (queries, keys))
         rows, columns = len(video_queries), len(video_keys)
         out, lse = nothing_seen(q)
@@ -51,7 +52,7 @@ class BlockWindow:
         if (queries, keys) not in self._plans:
             self._plans[queries, keys] = [
                 replace(lines, query_index=lines.query_index.to(device), key_index=lines.key_index.to(device))
-                for lines in plan_lines(self.grid, self._window, queries, keys)
+                for lines in plan_lines(self._grid, self._window, queries, keys)
             ]
         return self._plans[queries, keys]
 

@@ -15,8 +15,7 @@ import torch
 from torch import Tensor
 
 from .config import Window
-
-Grid = tuple[int, int, int]
+from .latents import Grid
 
 
 @dataclass(frozen=True)

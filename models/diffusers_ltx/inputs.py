@@ -1,0 +1,118 @@
+"""The arguments of diffusers' LTX transformers: which follow the batch, which the video tokens, and what they cost."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from ...parallel.attention.patterns import Band, Bands, Pattern, full
+from ...parallel.group import take
+from ...parallel.planner import Workload
+
+Arguments = dict[str, Any]
+
+# Flattened by the model, so any shape with one value per sample, or per token of each sample, is allowed.
+_TIMESTEPS = ("timestep", "audio_timestep", "sigma", "audio_sigma")
+_TOKEN_DIMS = {"hidden_states": 1, "timestep": 1, "video_coords": 2, "video_keyframes_mask": 1}
+MASKS = ("encoder_attention_mask", "audio_encoder_attention_mask", "video_self_attention_mask")
+# The same at every step of a run.
+CONDITIONING = (
+    *MASKS,
+    "encoder_hidden_states",
+    "audio_encoder_hidden_states",
+    "video_coords",
+    "audio_coords",
+    "video_keyframes_mask",
+)
+_PER_SAMPLE = {*_TIMESTEPS, *_TOKEN_DIMS, *CONDITIONING, "audio_hidden_states", "perturbation_mask"}
+KNOWN = _PER_SAMPLE | {
+    "num_frames",
+    "height",
+    "width",
+    "fps",
+    "rope_interpolation_scale",
+    "audio_num_frames",
+    "isolate_modalities",
+    "spatio_temporal_guidance_blocks",
+    "use_cross_timestep",
+    "attention_kwargs",
+}
+
+
+def with_defaults(model: Any, arguments: Arguments) -> Arguments:
+    """Spell out what the model would derive from the whole sequence, before a part of it hides that."""
+    arguments = dict(arguments)
+    hidden = arguments["hidden_states"]
+    if "audio_hidden_states" in arguments:
+        if arguments.get("audio_timestep") is None:
+            arguments["audio_timestep"] = arguments["timestep"]
+        if arguments.get("video_coords") is None:
+            grid = [arguments[name] for name in ("num_frames", "height", "width")]
+            rate = {"fps": arguments["fps"]} if "fps" in arguments else {}
+            arguments["video_coords"] = model.rope.prepare_video_coords(len(hidden), *grid, hidden.device, **rate)
+    for name in _TIMESTEPS:
+        if arguments.get(name) is not None:
+            arguments[name] = arguments[name].reshape(len(hidden), -1)
+    return arguments
+
+
+def for_samples(arguments: Arguments, samples: range) -> Arguments:
+    batch = len(arguments["hidden_states"])
+    return {
+        name: take(value, 0, samples) if name in _PER_SAMPLE and value is not None and len(value) == batch else value
+        for name, value in arguments.items()
+    }
+
+
+def for_tokens(arguments: Arguments, tokens: range) -> Arguments:
+    """Everything that the model prepares per token is a function of that token alone, so cutting first is exact."""
+    total = arguments["hidden_states"].shape[1]
+    return arguments | {
+        name: take(value, dim, tokens)
+        for name, dim in _TOKEN_DIMS.items()
+        if (value := arguments.get(name)) is not None and value.shape[dim] == total
+    }
+
+
+def pop_pattern(arguments: Arguments) -> Pattern:
+    """Take out the video self-attention mask, whose rows and columns span all ranks, as the bias the model would make."""
+    mask = arguments.pop("video_self_attention_mask", None)
+    if mask is None:
+        return full
+    hidden = arguments["hidden_states"]
+    everything = range(hidden.shape[1])
+    return Bands([Band(everything, everything, (1 - mask.to(hidden.dtype)).mul_(-10000.0).unsqueeze(1))])
+
+
+def workload(config: Any, arguments: Arguments) -> Workload:
+    """What the planner needs to know of one call. A multiply-add counts as two operations."""
+    hidden: torch.Tensor = arguments["hidden_states"]
+    width, text = config.num_attention_heads * config.attention_head_dim, arguments["encoder_hidden_states"].shape[1]
+    # Self-attention's four projections, two for the text, and a feed-forward four times as wide.
+    token_flops = 28 * width**2 + 4 * text * width
+    replicated_flops = 4 * text * width**2
+    if (audio := arguments.get("audio_hidden_states")) is not None:
+        narrow, sound = config.audio_num_attention_heads * config.audio_attention_head_dim, audio.shape[1]
+        token_flops += 8 * width * narrow + 8 * sound * narrow
+        replicated_flops += (36 * sound + 4 * text) * narrow**2 + 4 * sound * (sound + text) * narrow
+    return Workload(
+        batch=len(hidden),
+        tokens=hidden.shape[1],
+        heads=config.num_attention_heads,
+        head_dim=config.attention_head_dim,
+        blocks=config.num_layers,
+        token_flops=token_flops,
+        element_size=hidden.element_size(),
+        replicated_flops=replicated_flops,
+        can_relay=True,
+    )
+
+
+def working_bytes(config: Any, arguments: Arguments, workers: int) -> int:
+    """A generous estimate of one worker's activations: so many tensors as wide as the model, for its tokens."""
+    hidden: torch.Tensor = arguments["hidden_states"]
+    # A timestep per token is spread into 15 modulation vectors, and each block adds its own tables to a copy.
+    tensors = 24 + 30 * (arguments["timestep"].numel() > len(hidden))
+    width = config.num_attention_heads * config.attention_head_dim
+    return hidden.shape[:2].numel() * width * tensors * hidden.element_size() // workers

@@ -8,12 +8,13 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
+from typing import TYPE_CHECKING, Protocol, runtime_checkable
 
 import torch
 
 if TYPE_CHECKING:
-    from ..parallel.workers import Placement
+    from ..parallel.files import FileRef
+    from ..parallel.workers.placement import Placement
 
 # Told (done, total) as work goes on. It may raise to cancel.
 Progress = Callable[[int, int], None]
@@ -25,7 +26,7 @@ def no_progress(done: int, total: int) -> None:
 
 @dataclass(frozen=True)
 class Lora:
-    file: Any
+    file: FileRef
     strength: float = 1.0
 
 
@@ -116,10 +117,10 @@ class Pipeline(Protocol):
     def on(self, placement: Placement) -> Pipeline:
         """A copy that runs on these workers. Without one, a pipeline runs on a single worker."""
 
-    def check(self, settings: Settings, refine: Settings | None = None) -> None:
+    def check(self, settings: Settings, refine: Settings | None = None, decoder: str = "auto") -> None:
         """Refuse bad settings, or a job that cannot fit in memory, before any weight is loaded.
 
-        `sample` and `refine` check for themselves; this lets a caller that knows the whole job fail before `encode`.
+        The stages check for themselves; this lets a caller that knows the whole job fail before `encode`.
         """
 
     def encode(self, text: str, negative: str | None = None) -> Prompt:

@@ -1,0 +1,92 @@
+"""From a user's `Settings` to the arguments of diffusers' LTX pipelines."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import PIL.Image
+import PIL.ImageOps
+import torch
+from diffusers.pipelines.ltx2.utils import DISTILLED_SIGMA_VALUES, STAGE_2_DISTILLED_SIGMA_VALUES
+
+from ..pipeline import Settings, require_grid
+
+_PIXELS_PER_CELL = 32
+_FRAMES_PER_CELL = 8
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """A stage's defaults. A distilled stage was trained for its `sigmas`, and runs unguided."""
+
+    defaults: Settings
+    sigmas: tuple[float, ...] = ()
+
+    def resolve(self, settings: Settings) -> Settings:
+        """Fill in the defaults, and refuse what the model cannot take."""
+        if self.defaults.audio_guidance is None and settings.audio_guidance is not None:
+            raise ValueError("LTX-Video makes no sound. Leave audio_guidance out.")
+        if settings.guidance == 1 and settings.audio_guidance is None and self.defaults.audio_guidance:
+            settings = replace(settings, audio_guidance=1.0)
+        settings = replace(
+            settings, **{name: getattr(self.defaults, name) for name, value in vars(settings).items() if value is None}
+        )
+        for name in ("guidance", "audio_guidance"):
+            if (value := getattr(settings, name)) is not None and value < 1:
+                raise ValueError(f"{name} is {value}, but must be at least 1, which turns it off.")
+        assert settings.width and settings.height and settings.frames
+        require_grid("width", settings.width, _PIXELS_PER_CELL)
+        require_grid("height", settings.height, _PIXELS_PER_CELL)
+        require_grid("frames", settings.frames, _FRAMES_PER_CELL, 1)
+        return settings
+
+    def arguments(self, settings: Settings) -> dict[str, Any]:
+        """For resolved `settings`."""
+        arguments: dict[str, Any] = {
+            "width": settings.width,
+            "height": settings.height,
+            "num_frames": settings.frames,
+            "frame_rate": settings.frame_rate,
+            "num_inference_steps": settings.steps,
+            "guidance_scale": settings.guidance,
+        }
+        if settings.audio_guidance is None:
+            return arguments
+        arguments["audio_guidance_scale"] = settings.audio_guidance
+        if self.sigmas:
+            arguments["sigmas"] = _resampled(self.sigmas, settings.steps or len(self.sigmas))
+        if self.sigmas or settings.guidance == settings.audio_guidance == 1:
+            # STG and modality guidance are on by default, and each costs a further call per step.
+            for name, off in (("stg_scale", 0.0), ("modality_scale", 1.0), ("guidance_rescale", 0.0)):
+                arguments |= {name: off, f"audio_{name}": off}
+        return arguments
+
+
+# diffusers' own defaults for these pipelines, and the schedules that it documents for distilled checkpoints.
+VIDEO = Recipe(Settings(width=704, height=512, frames=161, frame_rate=25.0, steps=50, guidance=3.0))
+FULL = Recipe(Settings(width=768, height=512, frames=121, frame_rate=24.0, steps=30, guidance=3.0, audio_guidance=7.0))
+
+
+def _distilled(sigmas: list[float]) -> Recipe:
+    return Recipe(replace(FULL.defaults, steps=len(sigmas), guidance=1.0, audio_guidance=1.0), tuple(sigmas))
+
+
+DISTILLED = _distilled(DISTILLED_SIGMA_VALUES)
+SECOND_STAGE = _distilled(STAGE_2_DISTILLED_SIGMA_VALUES)
+
+
+def first_frame(image: torch.Tensor, width: int, height: int) -> PIL.Image.Image:
+    """The image, cropped about its centre to the video's shape. diffusers would stretch it; it does the resizing."""
+    picture = PIL.Image.fromarray(image[..., :3].float().mul(255).round().clamp(0, 255).to(torch.uint8).cpu().numpy())
+    scale = min(picture.width / width, picture.height / height)
+    return PIL.ImageOps.fit(
+        picture, (max(1, round(width * scale)), max(1, round(height * scale))), PIL.Image.Resampling.NEAREST
+    )
+
+
+def _resampled(sigmas: tuple[float, ...], steps: int) -> list[float]:
+    """The same curve in another number of steps."""
+    places = np.arange(steps) * len(sigmas) / steps
+    return np.interp(places, np.arange(len(sigmas) + 1), [*sigmas, 0.0]).tolist()

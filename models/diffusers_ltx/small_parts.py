@@ -1,0 +1,88 @@
+"""The components that run once per video, on the first worker: text, the image encoder, the upsampler and sound.
+
+Each is mapped from its files for one call and leaves the device with it, so all take turns with the transformer.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ...parallel.files import FileRef, child
+from ...parallel.workers.resident import Job, Resident
+from .weights import ModelWeights
+
+
+def on_first_rank(method: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(method)
+    def run(self: Resident, job: Job, **arguments: Any) -> Any:
+        job.idle = job.group.rank > 0
+        return None if job.idle else method(self, job, **arguments)
+
+    return run
+
+
+class SmallParts(Resident):
+    """Imports are inside the methods, so that the other ranks never pay for transformers."""
+
+    def __init__(self, job: Job, source: dict[str, Any]) -> None:
+        self._folder: FileRef = source["folder"]
+        self._dtype: torch.dtype = source["dtype"]
+
+    @on_first_rank
+    def encode_texts(
+        self, job: Job, room: int, texts: list[str], loras: Sequence[tuple[FileRef, float]]
+    ) -> dict[str, torch.Tensor]:
+        """One row per text. LTX-2's rows are the connectors' output, video channels then audio: 30 times smaller."""
+        from .lora import apply_loras
+        from .text import load_text_pipeline
+
+        pipe, layers = load_text_pipeline(self._locate(job, "text_encoder"), self._locate(job, "tokenizer"))
+        # Streaming moves each layer once, as loading would, and a 24 GB encoder then fits any card.
+        with ModelWeights(job, pipe.text_encoder, layers, "stream", self._dtype).running(job, room):
+            hidden, mask, _, _ = pipe.encode_prompt(
+                texts, do_classifier_free_guidance=False, device=job.device, dtype=self._dtype
+            )
+        full = mask.all(1).tolist()
+        has_connectors = "connectors" in pipe.config
+        del pipe, layers
+        if has_connectors:
+            connectors = self._load(job, "connectors")
+            apply_loras(connectors, "connectors", [(job.locate(file), strength) for file, strength in loras])
+            blocks = [*connectors.video_connector.transformer_blocks, *connectors.audio_connector.transformer_blocks]
+            with ModelWeights(job, connectors, blocks, "stream", self._dtype).running(job, room):
+                video, audio, mask = connectors(hidden, mask, padding_side="left")
+            hidden = torch.cat([video, audio], -1)
+        return {"embeddings": hidden, "mask": mask, "full": torch.tensor(full)}
+
+    @on_first_rank
+    def encode_image(self, job: Job, room: int, pixels: torch.Tensor) -> torch.Tensor:
+        """The parameters of the VAE's posterior."""
+        job.make_room(room)
+        vae = self._load(job, "vae")
+        vae.encoder.to(job.device, self._dtype)
+        return vae.encode(pixels.to(job.device, self._dtype)).latent_dist.parameters
+
+    @on_first_rank
+    def upsample(self, job: Job, room: int, latents: torch.Tensor) -> torch.Tensor:
+        job.make_room(room)
+        return self._load(job, "latent_upsampler").to(job.device, self._dtype)(latents.to(job.device, self._dtype))
+
+    @on_first_rank
+    def decode_audio(self, job: Job, room: int, latents: torch.Tensor) -> tuple[torch.Tensor, int]:
+        """The waveform and its sample rate. In float32: these are small, and bfloat16 has only 8 bits of amplitude."""
+        job.make_room(room)
+        vae, vocoder = (self._load(job, name).to(job.device).float() for name in ("audio_vae", "vocoder"))
+        return vocoder(vae.decode(latents.to(job.device).float()).sample)[0], vocoder.config.output_sampling_rate
+
+    def _locate(self, job: Job, name: str) -> Path:
+        return job.locate(child(self._folder, name))
+
+    def _load(self, job: Job, name: str) -> Any:
+        from .folder import load_mapped
+
+        return load_mapped(self._locate(job, name))

@@ -1,0 +1,33 @@
+"""`splitreel demo`: the set-up check, written to an MP4."""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import json
+from pathlib import Path
+
+from ..models.pipeline_output import check_output, write_mp4
+from ..parallel.workers.placement import Placement
+from .terminal import add_common_arguments, progress_bar
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_common_arguments(parser)
+    parser.add_argument("--output", type=Path, default=Path("demo.mp4"), metavar="FILE", help="default: demo.mp4")
+
+
+def run(args: argparse.Namespace) -> int:
+    check_output(args.output)
+    Placement(args.devices)  # bad devices are refused before the slow imports
+    with progress_bar("Checking") as progress:
+        from ..models.diffusers_ltx.setup_check import check_setup
+
+        report, video = check_setup(args.devices, progress)
+    write_mp4(video, args.output)
+    if args.json:
+        derived = {"passed": report.passed, "speed_up": report.speed_up, "output": str(args.output)}
+        print(json.dumps(dataclasses.asdict(report) | derived, indent=2))
+    else:
+        print(f"{report}\nWrote {args.output}.")
+    return 0 if report.passed else 1

@@ -1,0 +1,120 @@
+"""Putting a pipeline that the user loaded with diffusers on the workers."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Any
+
+import diffusers
+import huggingface_hub
+import torch
+
+from ...parallel.files import FileRef, file_ref
+from ...parallel.workers import crews
+from ...parallel.workers.placement import Placement
+from ..pipeline import Lora
+from .decode import decode_on_workers
+from .folder import build_empty, map_tensors
+from .lora import parts_changed_by
+from .transformer import RemoteTransformer
+
+# Of each tensor, so many values at each end are compared with the file: reading it all would take minutes.
+_COMPARED = 256
+
+
+def attach(pipe: Any, placement: Placement, loras: Sequence[Lora], undo: ExitStack) -> None:
+    """Change `pipe` in place, until `undo` closes."""
+    transformer = getattr(pipe, "transformer", None)
+    decoders = [model for name in ("vae", "diffusion_decoder") if (model := getattr(pipe, name, None)) is not None]
+    kinds = (diffusers.LTXVideoTransformer3DModel, diffusers.LTX2VideoTransformer3DModel, RemoteTransformer)
+    if not (isinstance(transformer, kinds) or (transformer is None and decoders)):
+        raise ValueError(
+            f"{type(pipe).__name__} is not an LTX pipeline. Give one of diffusers' LTX or LTX-2 pipelines."
+        )
+    for lora in loras:
+        if transformer is None or parts_changed_by(Path(lora.file["path"])) != {"transformer"}:
+            raise ValueError(
+                f"{lora.file['name']} changes more than this pipeline's transformer. Apply it with load_lora_weights, "
+                "fuse_lora and unload_lora_weights, save the pipeline, and load it from there."
+            )
+
+    if transformer is not None and not isinstance(transformer, RemoteTransformer):
+        remote = RemoteTransformer(placement, _files_of(transformer), transformer.dtype).to(transformer.device)
+        pipe.transformer = remote
+        undo.callback(setattr, pipe, "transformer", transformer.to("cpu"))
+        if (text_encoder := getattr(pipe, "text_encoder", None)) is not None:
+            undo.enter_context(text_encoder.register_forward_pre_hook(_make_room))
+    if transformer is not None:
+        if pipe.transformer.remote.placement != placement:
+            raise ValueError("This pipeline is already on other workers. Leave their `with` block first.")
+        pipe.transformer.loras = loras
+    for model in decoders:
+        if not hasattr(getattr(vars(model).get("decode"), "__self__", None), "close"):  # pipelines may share a VAE
+            undo.callback(decode_on_workers(model, placement).close)
+
+
+def _make_room(encoder: torch.nn.Module, _arguments: Any) -> None:
+    """An offloaded text encoder is about to come to a GPU that a worker may have filled."""
+    device = getattr(getattr(encoder, "_hf_hook", None), "execution_device", None)
+    if device is not None and torch.device(device).type == "cuda" and next(encoder.parameters()).is_cpu:
+        crews.free_gpu(
+            torch.device(device).index or 0, int(1.25 * sum(weight.nbytes for weight in encoder.parameters()))
+        )
+
+
+def _files_of(transformer: Any) -> FileRef:
+    """The folder that holds this very transformer. A change made in memory would be lost, so it is refused."""
+    if getattr(transformer, "peft_config", None):
+        raise ValueError("The transformer has LoRAs loaded. Give them as workers.put(pipe, loras={file: 1.0}) instead.")
+    if any(hasattr(module, "_hf_hook") or _has_hooks(module) for module in transformer.modules()):
+        raise ValueError(
+            "The transformer has offloading, caching or casting hooks, which the workers would not run. "
+            "Call workers.put first and enable offloading afterwards; for memory, set weights to shard or stream."
+        )
+    for part in _candidates(str(transformer.config.get("_name_or_path", ""))):
+        with suppress(ValueError):
+            if _holds(part, transformer):
+                snapshot = part.parent.parent.name == "snapshots"  # <cache>/models--owner--name/snapshots/<commit>/
+                model_name = part.parents[2].name.rpartition("--")[2] if snapshot else part.parent.name
+                return file_ref(part, f"diffusers/{model_name}/{part.name}")
+    raise ValueError(
+        "Workers read the transformer from safetensors files, but this one was not loaded from a folder of them, is "
+        "quantised, or has been changed since. Call save_pretrained on it, and load it from there."
+    )
+
+
+def _has_hooks(module: torch.nn.Module) -> bool:
+    return bool(getattr(getattr(module, "_diffusers_hook", None), "hooks", None))
+
+
+def _candidates(origin: str) -> Iterator[Path]:
+    """diffusers records the component's folder when a pipeline loads it, but drops a `subfolder` given by hand."""
+    if not origin:
+        return
+    roots = [Path(origin).absolute()]
+    if not roots[0].is_dir():
+        cached = Path(huggingface_hub.constants.HF_HUB_CACHE, f"models--{origin.replace('/', '--')}", "snapshots")
+        roots = sorted(cached.glob("*"))
+    for root in roots:
+        yield from (config.parent for config in [*root.glob("config.json"), *sorted(root.glob("*/config.json"))])
+
+
+def _holds(part: Path, transformer: Any) -> bool:
+    saved, live = map_tensors(part), transformer.state_dict()
+    if saved.keys() != live.keys() or _settings(build_empty(part, num_layers=0)) != _settings(transformer):
+        return False
+    return all(
+        saved[name].shape == tensor.shape and torch.equal(_ends(saved[name]).to(tensor.dtype), _ends(tensor).cpu())
+        for name, tensor in live.items()
+    )
+
+
+def _settings(model: Any) -> dict[str, Any]:
+    config = model.config.items()
+    return {name: list(value) if isinstance(value, tuple) else value for name, value in config if name[0] != "_"}
+
+
+def _ends(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.cat([tensor.flatten()[:_COMPARED], tensor.flatten()[-_COMPARED:]])

@@ -7,8 +7,10 @@ from pathlib import Path
 import pytest
 import torch
 
+from splitreel.models.comfy_ltx.host import find_installation
 from splitreel.parallel.workers import crews
 from splitreel.parallel.workers.placement import Placement
+from support.comfy_server import NO_COMFYUI, ComfyServer
 
 # Workers can build the residents of any test module: "plugins.core.residents:Probe" is in tests/core/residents.py.
 os.environ["SPLITREEL_WORKER_PLUGINS"] = str(Path(__file__).parent)
@@ -16,6 +18,8 @@ os.environ["SPLITREEL_WORKER_PLUGINS"] = str(Path(__file__).parent)
 
 def pytest_collection_modifyitems(items):
     for item in items:
+        if item.get_closest_marker("comfyui") and find_installation() is None:
+            item.add_marker(pytest.mark.skip(reason=NO_COMFYUI))
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="no CUDA or ROCm device"))
 
@@ -37,3 +41,10 @@ def workers():
             return placement
 
         yield placement
+
+
+@pytest.fixture(scope="session")
+def comfy(tmp_path_factory):
+    """A real ComfyUI server with this pack, the test nodes and tiny checkpoints. It keeps its pools between tests."""
+    with ComfyServer(tmp_path_factory.mktemp("comfy") / "a base folder") as server:
+        yield server

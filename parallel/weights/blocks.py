@@ -93,13 +93,14 @@ class BlockWeights:
         self._shards, self._replicated = [], 0
 
     @contextmanager
-    def running(self, job: Job) -> Iterator[None]:
+    def running(self, job: Job, in_order: bool = True) -> Iterator[None]:
         """Around a forward pass that calls the blocks. Each block is preceded by a checkpoint.
 
         With shards, all ranks must call the same blocks; a rank with no other work calls `idle_pass`.
+        Parts that are not called `in_order` are fetched only when called, and pass no checkpoint.
         """
         self.place(job)
-        visit = _Visit(self)
+        visit = _Visit(self, in_order)
         with ExitStack() as hooks:
             for index, block in enumerate(self._blocks):
                 hooks.enter_context(block.module.register_forward_pre_hook(partial(visit.enter, job, index)))
@@ -129,15 +130,16 @@ class BlockWeights:
 class _Visit:
     """One pass over the blocks, holding at most two of them."""
 
-    def __init__(self, owner: BlockWeights) -> None:
-        self._owner = owner
+    def __init__(self, owner: BlockWeights, in_order: bool = True) -> None:
+        self._owner, self._in_order = owner, in_order
         self._coming: dict[int, Callable[[], list[torch.Tensor]]] = {}
         self._present: int | None = None
         most = max((shard.whole_bytes for shard in owner._shards), default=0)
         self._buffers = [torch.empty(most, dtype=torch.uint8, device=owner._group.device) for _ in range(2)]
 
     def enter(self, job: Job, index: int, *_: object) -> None:
-        job.checkpoint()
+        if self._in_order:
+            job.checkpoint()
         owner = self._owner
         if owner.mode == "replicate":
             return
@@ -146,7 +148,7 @@ class _Visit:
                 stale()
             self._coming = {index: self._fetch(index)}
         weights = self._coming.pop(index)()
-        if index + 1 < len(owner._blocks):
+        if self._in_order and index + 1 < len(owner._blocks):
             self._coming[index + 1] = self._fetch(index + 1)
         self._present = index
         if owner.mode == "shard":

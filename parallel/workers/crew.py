@@ -11,7 +11,7 @@ from typing import Any
 from ..errors import WorkerError
 from .host import current_host
 from .placement import Team
-from .pool import Pool
+from .pool import Pool, Replies
 from .reuse import Ledger
 
 logger = logging.getLogger("splitreel")
@@ -87,8 +87,8 @@ class Crew:
 
     def offload(self, gpu: int | None = None, num_bytes: int | None = None) -> None:
         """Have the workers on a GPU, or all, free so many bytes, or all that they can. Hold `turn`."""
-        self.on_device.clear()
-        self._tidy({"op": "offload", "gpu": gpu, "bytes": num_bytes})
+        for reply in self._tidy({"op": "offload", "gpu": gpu, "bytes": num_bytes}):
+            self.on_device.difference_update(reply["result"])
 
     def stop(self) -> None:
         """From any thread. A running job fails, and the next one starts new workers."""
@@ -115,9 +115,10 @@ class Crew:
             "workers": [member.status() for member in pool.members] if pool else [],
         }
 
-    def _tidy(self, message: dict[str, Any]) -> None:
+    def _tidy(self, message: dict[str, Any]) -> Replies:
         if pool := self.live_pool:
             try:
-                pool.execute(message, interruptible=False)
+                return pool.execute(message, interruptible=False)
             except WorkerError as error:  # ending the workers frees their memory just as well
-                pool.end(error)
+                pool.end(error.copy())
+        return []

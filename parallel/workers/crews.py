@@ -5,7 +5,7 @@ from __future__ import annotations
 import atexit
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -74,10 +74,12 @@ def start(crew: Crew) -> None:
     crew.ready_pool()
 
 
-def free_gpu(gpu: int, num_bytes: int | None = None, but: Crew | None = None) -> None:
-    """Ask idle workers on one of the caller's GPUs to make room there."""
+def free_gpu(
+    gpu: int, num_bytes: int | None, but: Crew | None = None, short: Callable[[], bool] = lambda: True
+) -> None:
+    """Ask idle workers on one of the caller's GPUs to make room there, as long as memory is `short`."""
     for crew in _idle_crews():
-        if crew is not but and gpu in crew.team.gpus and crew.on_device:
+        if crew is not but and gpu in crew.team.gpus and crew.live_pool and short():
             crew.offload(gpu, num_bytes)
 
 

@@ -28,7 +28,10 @@ class Resident:
         pass
 
     def offload(self) -> None:
-        """Leave the GPU to others. The next call brings back what it needs."""
+        """Leave the GPU to others. The next call brings back what it needs.
+
+        This may happen on some ranks only, so whether a call starts a collective must not depend on it.
+        """
 
 
 @dataclass
@@ -50,7 +53,7 @@ class Job:
     # Tell the user what was chosen and why: note(topic, text). Rank 0 speaks for the pool.
     note: Callable[[str, str], None] = lambda topic, text: None
     # Offload this worker's other residents, the least recently used first, until so many bytes are free.
-    make_room: Callable[[int], None] = lambda num_bytes: None
+    make_room: Callable[[int], object] = lambda num_bytes: None
     idle: bool = False  # the layout left this rank out
 
     @classmethod
@@ -74,7 +77,7 @@ class Job:
         self.idle = mesh is None
         return mesh
 
-    def free_bytes(self) -> int:
-        """The memory that every rank can count on. A collective, so that all decide alike."""
-        mine = memory.free_bytes(self.device) // self.sharers
+    def free_bytes(self, held_bytes: int = 0) -> int:
+        """The memory that every rank can count on, with what it could give up. A collective, so all decide alike."""
+        mine = memory.free_bytes(self.device) // self.sharers + held_bytes
         return int(min(number for (number,) in self.group.share_numbers(mine)))

@@ -22,6 +22,7 @@ class Shelf:
         self._device = device
         self._residents: dict[str, Resident] = {}  # the least recently used first
         self._kept: dict[str, dict[str, Any]] = {}
+        self._offloaded: set[str] = set()
 
     def keys(self) -> list[str]:
         return list(self._residents)
@@ -38,22 +39,27 @@ class Shelf:
     def get(self, key: str, job: Job, factory: str, source: Any) -> Resident:
         resident = self._residents.pop(key, None) or _resident_class(factory)(job, source)
         self._residents[key] = resident
+        self._offloaded.discard(key)
         return resident
 
-    def make_room(self, num_bytes: int | None, but: str | None = None) -> None:
-        """Offload residents until so many bytes are free, or all of them for None."""
+    def make_room(self, num_bytes: int | None, but: str | None = None) -> list[str]:
+        """Offload residents until so many bytes are free, or all of them for None, and say which."""
+        offloaded = []
         for key, resident in self._residents.items():
-            if num_bytes is not None and memory.free_bytes(self._device) >= num_bytes:
-                break
-            if key != but:
+            if key != but and key not in self._offloaded:
+                if num_bytes is not None and memory.free_bytes(self._device) >= num_bytes:
+                    break
                 resident.offload()
-        if self._device.type == "cuda" and but is None:
-            memory.give_back(self._device)
+                memory.give_back(self._device)
+                offloaded.append(key)
+        self._offloaded.update(offloaded)
+        return offloaded
 
     def drop(self, keys: Iterable[str]) -> None:
         for key in keys:
             self._residents.pop(key, None)
             self._kept.pop(key, None)
+            self._offloaded.discard(key)
         memory.give_back(self._device)
 
 

@@ -241,11 +241,11 @@ class Worker:
         finally:
             reply["idle"] = job.idle
 
-    def _do_offload(self, message: dict[str, Any], _reply: dict[str, Any]) -> None:
+    def _do_offload(self, message: dict[str, Any], _reply: dict[str, Any]) -> list[str]:
         if self._device.type == "cuda":
             torch.cuda.empty_cache()
-        if message["gpu"] is None or (self._roots is None and message["gpu"] == self._device.index):
-            self._shelf.make_room(message["bytes"])
+        asked = message["gpu"] is None or (self._roots is None and message["gpu"] == self._device.index)
+        return self._shelf.make_room(message["bytes"]) if asked else []
 
     def _do_drop(self, message: dict[str, Any], _reply: dict[str, Any]) -> None:
         self._shelf.drop(message["keys"])

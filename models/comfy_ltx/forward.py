@@ -1,0 +1,80 @@
+"""One call of an LTX model on one rank: its size for the planner, this rank's part, and how the parts join."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+
+from ...parallel.attention.chooser import Kernels
+from ...parallel.attention.split import SplitAttention
+from ...parallel.group import take
+from ...parallel.layout import Mesh
+from ...parallel.planner import Workload
+from ...parallel.workers.messages import to_device
+from .split import Split
+
+
+def workload(model: Any, inputs: dict[str, Any]) -> Workload:
+    video, *audio = _streams(inputs["x"])
+    width, audio_width = model.inner_dim, getattr(model, "audio_inner_dim", 0)
+    text, sounds = inputs["context"].shape[1], audio[0].shape[2] if audio else 0
+    # Self-attention's projections, the query's for text, the feed-forward, both cross-modal attentions; then the
+    # scores on text and audio, and about as much again per channel for norms and modulation as a slow pass costs.
+    token_flops = 28 * width**2 + 8 * width * audio_width + 4 * text * width + 8 * sounds * audio_width + 1500 * width
+    return Workload(
+        batch=len(video),
+        tokens=len(_kept_cells(inputs)),
+        heads=model.num_attention_heads,
+        head_dim=model.attention_head_dim,
+        blocks=len(model.transformer_blocks),
+        token_flops=token_flops,
+        element_size=video.element_size(),
+        replicated_flops=4 * text * (width**2 + audio_width**2) + 36 * sounds * audio_width**2,
+        can_relay=True,
+    )
+
+
+def run_part(model: Any, inputs: dict[str, Any], mesh: Mesh, kernels: Kernels) -> dict[str, Any]:
+    """This rank's part of the output, for `join_parts`. The model's outer `forward` has run in the caller."""
+    video, cells = _streams(inputs["x"])[0], _kept_cells(inputs)
+    attention, samples = SplitAttention(mesh, len(cells), kernels), mesh.samples(len(video))
+    own, last = attention.own, mesh.sequence.rank == mesh.sequence.size - 1
+    # Dropped cells go with the token before them.
+    run = range(cells[own.start] if own.start else 0, math.prod(video.shape[2:]) if last else cells[own.stop])
+    inputs = to_device(inputs, mesh.sequence.device)
+    if mesh.layout.workers == 1 and kernels.override == "auto":
+        output = model._forward(**inputs)
+    else:
+        with Split(model, attention, len(video)).applied():
+            output = model._forward(**inputs)
+    whole, *audio = _streams(output)
+    return {
+        "samples": samples,
+        "cells": run,
+        "video": take(take(whole, 0, samples).flatten(2), 2, run),
+        "audio": audio[0] if audio and mesh.sequence.rank == 0 else None,
+    }
+
+
+def join_parts(parts: list[dict[str, Any] | None], x: Any) -> Any:
+    """What the model returns for the input `x`, on its device."""
+    like, working = _streams(x)[0], [part for part in parts if part is not None]
+    video = torch.empty(like.shape, dtype=working[0]["video"].dtype, device=like.device)
+    for part in working:
+        take(take(video, 0, part["samples"]).flatten(2), 2, part["cells"]).copy_(part["video"])
+    audio = [part["audio"] for part in working if part["audio"] is not None]
+    return [video, torch.cat(audio).to(like.device)] if audio else video
+
+
+def _streams(x: Any) -> list[torch.Tensor]:
+    return list(x) if isinstance(x, (list, tuple)) else [x]
+
+
+def _kept_cells(inputs: dict[str, Any]) -> range | list[int]:
+    """The latent cells that become tokens. A guide at reduced resolution marks the others with a negative mask."""
+    guides = inputs.get("keyframe_idxs")
+    if guides is None or guides.shape[2] == 0:
+        return range(math.prod(_streams(inputs["x"])[0].shape[2:]))
+    return (inputs["denoise_mask"][0].amin(0).flatten() >= 0).nonzero().flatten().tolist()

@@ -1,0 +1,75 @@
+"""Keeping the workers in step with ComfyUI: its cancel button, its memory management and its user folder."""
+
+from __future__ import annotations
+
+import functools
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import comfy.model_management as mm
+import folder_paths
+import torch
+
+from ..parallel.workers import crews
+from ..parallel.workers.host import Host, set_host
+
+_ours = threading.local()  # `asking` is set while room is being made for the workers themselves
+
+
+class ComfyHost(Host):
+    def check_interrupt(self) -> None:
+        mm.throw_exception_if_processing_interrupted()
+
+    def make_room(self, gpu: int, num_bytes: int | None) -> None:
+        device = torch.device("cuda", gpu)
+        # Only where ComfyUI holds something: asking about any other GPU would open a CUDA context on it.
+        if not any(entry.device == device and entry.model_loaded_memory() for entry in mm.current_loaded_models):
+            return
+        if num_bytes is None or torch.cuda.mem_get_info(device)[0] < num_bytes:
+            _without_evicting_workers(mm.free_memory, 1e30 if num_bytes is None else num_bytes, device)
+            mm.soft_empty_cache()
+
+    def clusters_file(self) -> Path:
+        return Path(folder_paths.get_user_directory(), "splitreel", "clusters.json")
+
+
+def install() -> None:
+    """ComfyUI has no hook for unloading, so three of its functions are wrapped. Each still does all that it did."""
+    set_host(ComfyHost())
+    free_memory, load_models_gpu, unload_all_models = mm.free_memory, mm.load_models_gpu, mm.unload_all_models
+
+    @functools.wraps(free_memory)
+    def free_memory_on_workers_too(memory_required: float, device: Any, *args: Any, **kwargs: Any) -> Any:
+        unloaded = free_memory(memory_required, device, *args, **kwargs)
+        if not getattr(_ours, "asking", False) and (gpu := _gpu_of(device)) is not None:
+            crews.free_gpu(gpu, int(memory_required), short=lambda: mm.get_free_memory(device) < memory_required)
+        return unloaded
+
+    @functools.wraps(load_models_gpu)
+    def load_models(models: Any, *args: Any, **kwargs: Any) -> Any:
+        models = list(models)
+        if all(model.model_size() == 0 for model in models):  # only proxies: the workers are about to be used
+            return _without_evicting_workers(load_models_gpu, models, *args, **kwargs)
+        return load_models_gpu(models, *args, **kwargs)
+
+    @functools.wraps(unload_all_models)
+    def unload_on_workers_too(*args: Any, **kwargs: Any) -> Any:
+        crews.release_models()
+        return unload_all_models(*args, **kwargs)
+
+    mm.free_memory, mm.load_models_gpu = free_memory_on_workers_too, load_models
+    mm.unload_all_models = unload_on_workers_too
+
+
+def _gpu_of(device: Any) -> int | None:
+    return (device.index or 0) if getattr(device, "type", None) == "cuda" else None
+
+
+def _without_evicting_workers(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    before, _ours.asking = getattr(_ours, "asking", False), True
+    try:
+        return function(*args, **kwargs)
+    finally:
+        _ours.asking = before

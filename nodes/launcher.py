@@ -1,0 +1,85 @@
+"""The launcher node."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from comfy_api.latest import io
+
+from ..models.comfy_ltx.host import interface_changed
+from ..parallel.attention.chooser import KERNEL_NAMES
+from ..parallel.layout import LAYOUT_NAMES
+from ..parallel.workers.placement import WEIGHT_MODES, Placement
+
+_PIPELINE = io.Custom("SPLITREEL_PIPELINE")
+
+
+class SplitreelLauncher(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        model = io.MatchType.Template("model", [io.Model, _PIPELINE])
+
+        def choice(name: str, options: tuple[str, ...], tooltip: str) -> io.Combo.Input:
+            return io.Combo.Input(name, list(options), default="auto", optional=True, tooltip=tooltip)
+
+        return io.Schema(
+            node_id="SplitreelLauncher",
+            display_name="Splitreel Launcher",
+            category="Splitreel",
+            description="Runs an LTX model, or a Splitreel pipeline, on all of your GPUs. The video stays the same.",
+            search_aliases=["multi gpu", "multigpu", "parallel", "sequence parallel", "distributed", "workers", "ltx"],
+            inputs=[
+                io.MatchType.Input(
+                    "model", model, tooltip="An LTX model from a stock loader, or a Splitreel pipeline."
+                ),
+                io.Vae.Input("vae", optional=True, tooltip="The video VAE, to decode on the workers too."),
+                io.String.Input(
+                    "devices",
+                    default="auto",
+                    tooltip='"auto" for all GPUs, a list such as "0,2", "cpu:N" for N CPU workers, or "cluster:NAME".',
+                ),
+                choice(
+                    "weights",
+                    WEIGHT_MODES,
+                    "replicate: every GPU holds the model. shard: each holds a part. stream: it stays in host memory. "
+                    "auto takes the fastest that fits.",
+                ),
+                choice(
+                    "layout",
+                    LAYOUT_NAMES,
+                    "How the workers divide each step. auto chooses from the video's size and the measured link.",
+                ),
+                choice("kernel", KERNEL_NAMES, "The attention kernel. auto follows ComfyUI's choice where it can."),
+            ],
+            outputs=[
+                io.MatchType.Output(model, display_name="model", tooltip="Use it wherever the loader's model went."),
+                io.Vae.Output(display_name="vae", tooltip="Use it wherever the loader's video VAE went."),
+            ],
+        )
+
+    @classmethod
+    def fingerprint_inputs(cls, devices: str | None = None, **_: Any) -> str:
+        """An edited cluster file changes what the same text means."""
+        try:
+            return repr(Placement(devices or "auto").team())
+        except ValueError as error:
+            return str(error)
+
+    @classmethod
+    def execute(
+        cls,
+        model: Any,
+        vae: Any = None,
+        devices: str = "auto",
+        weights: str = "auto",
+        layout: str = "auto",
+        kernel: str = "auto",
+    ) -> io.NodeOutput:
+        placement = Placement(devices, weights, layout, kernel)
+        try:
+            from .model_proxy import launch_model
+            from .vae_proxy import launch_vae
+        except (ImportError, AttributeError) as error:  # imported late, so that the node exists to say so
+            raise interface_changed(str(error)) from error
+        launched = model.on(placement) if hasattr(model, "on") else launch_model(model, placement)
+        return io.NodeOutput(launched, None if vae is None else launch_vae(vae, placement))

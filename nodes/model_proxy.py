@@ -1,0 +1,165 @@
+"""A MODEL without weights: samplers, guidance and previews run as ever, and each call of the network goes to workers."""
+
+from __future__ import annotations
+
+import uuid
+import weakref
+from typing import Any
+
+import comfy.model_patcher
+import torch
+from comfy.ldm.lightricks.av_model import LTXAVModel
+from comfy.ldm.lightricks.model import LTXVModel
+
+from ..models.comfy_ltx import patches, source
+from ..models.comfy_ltx.forward import join_parts
+from ..models.comfy_ltx.host import interface_changed
+from ..parallel.workers.messages import map_leaves
+from ..parallel.workers.placement import Placement
+from ..parallel.workers.remote import Remote
+from ..parallel.workers.reuse import Reused, Versioned
+from . import refusals
+
+_FACTORY = "models.comfy_ltx.transformer:Transformer"
+
+
+def launch_model(model: Any, placement: Placement) -> RemotePatcher:
+    """A clone of the patcher `model`, with its LoRAs and options, whose network lives on workers."""
+    base = getattr(model, "model", None)
+    network = getattr(base, "diffusion_model", None)
+    if isinstance(network, _RemoteNetwork):  # a second launcher takes over from the first
+        link = network.link
+        network, origin, foreign = link.network, link.origin, link.patched_by_others
+    else:
+        if type(network) not in (LTXVModel, LTXAVModel):
+            name = type(model if base is None else base).__name__
+            raise ValueError(f"The launcher runs LTX models, and this is {name}. Bypass the launcher for this model.")
+        origin = source.describe(model, "model")
+        # Workers may be on other kinds of device, which would choose another dtype for themselves.
+        origin["options"]["model_options"] = {**origin["options"].get("model_options", {}), "dtype": network.dtype}
+        foreign = model.object_patches_backup
+        refusals.check_network(network, foreign)
+    refusals.check_patcher(model)
+    refusals.plain_options(model.model_options.get("transformer_options", {}))
+    patches.to_plain(model.patches)
+    try:
+        hollow = _hollow_base(base)
+        hollow.diffusion_model = _RemoteNetwork.standing_for(_Link(network, origin, foreign, placement))
+        launched = model.clone(disable_dynamic=True, model_override=(hollow, ({}, {}, {}, set())))
+    except (TypeError, AttributeError, IndexError) as error:
+        raise interface_changed(f"{type(error).__name__}: {error}") from error
+    launched.__class__ = RemotePatcher
+    # ComfyUI must never take this for the model that it came from, nor reload it from the file.
+    launched.parent = launched.cached_patcher_init = None
+    launched.clone_base_uuid = uuid.uuid4()
+    return launched
+
+
+class RemotePatcher(comfy.model_patcher.ModelPatcher):
+    """Collects patches like any patcher, but applies none of those that touch the network."""
+
+    def model_size(self) -> int:
+        return 0
+
+    def partially_load(self, *args: Any, **kwargs: Any) -> Any:
+        """ComfyUI calls this on the patcher that is about to be used."""
+        refusals.check_patcher(self)
+        self.model.diffusion_model.link.patcher = weakref.ref(self)
+        return super().partially_load(*args, **kwargs)
+
+    def patch_hooks(self, hooks: Any) -> None:
+        if hooks is not None and self.get_combined_hook_patches(hooks=hooks):
+            raise refusals.cannot_cross("A LoRA hook on the conditioning", "Apply it with Load LoRA instead")
+        self.current_hooks = hooks
+
+    def model_state_dict_for_saving(self, *args: Any, **kwargs: Any) -> Any:
+        raise ValueError("A launched model has no weights to save. Connect the saving node before the launcher.")
+
+
+class _Link:
+    """What a proxy knows: the real network (for its sizes and key names), the workers, and the patcher in use."""
+
+    def __init__(self, network: Any, origin: dict[str, Any], patched_by_others: Any, placement: Placement) -> None:
+        self.network, self.origin, self.patched_by_others = network, origin, patched_by_others
+        weight_bytes = sum(weight.numel() * weight.element_size() for weight in network.state_dict().values())
+        self.remote = Remote(placement, _FACTORY, origin, weight_bytes)
+        self.patcher: Any = lambda: None
+
+    def state(self) -> Versioned:
+        patcher = self.patcher()
+        if patcher is None:
+            raise ValueError("A node called the model without loading it through ComfyUI. Wire it before the launcher.")
+        plain = not patcher.patches and not patcher.force_cast_weights
+        version = "plain" if plain else f"{patcher.patches_uuid} {patcher.force_cast_weights}"
+
+        def make() -> dict[str, Any]:
+            plain = patches.to_plain(patcher.patches)
+            return {"version": version, "patches": plain, "force_cast": patcher.force_cast_weights}
+
+        return Versioned("patches", version, make)
+
+    def working_bytes(self, video: torch.Tensor) -> int:
+        """A rough peak per worker, in rows of the model's width: split activations and whole timestep embeddings."""
+        tokens = video.numel() // video.shape[1]
+        return int(tokens * (44 / self.remote.size + 8) * self.network.inner_dim * video.element_size())
+
+
+class _RemoteNetwork(torch.nn.Module):
+    """Mixed into the network's own class, so that its `forward` still runs whole-model wrappers such as EasyCache."""
+
+    link: _Link
+
+    @classmethod
+    def standing_for(cls, link: _Link) -> _RemoteNetwork:
+        real = type(link.network)
+        methods = {"preprocess_text_embeds": cls._read_text} if hasattr(real, "preprocess_text_embeds") else {}
+        proxy: _RemoteNetwork = object.__new__(type(real.__name__, (cls, real), methods))
+        torch.nn.Module.__init__(proxy)
+        proxy.link = link
+        return proxy
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "link" or name.startswith("__"):
+            raise AttributeError(name)
+        return getattr(self.link.network, name)
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        """LoRA loaders match their keys against this."""
+        return self.link.network.state_dict(*args, **kwargs)
+
+    @torch.compiler.disable
+    def _forward(
+        self,
+        x: Any,
+        timestep: Any,
+        context: torch.Tensor,
+        attention_mask: torch.Tensor | None = None,
+        frame_rate: float = 25,
+        transformer_options: dict[str, Any] | None = None,
+        keyframe_idxs: torch.Tensor | None = None,
+        **extra: Any,
+    ) -> Any:
+        options, backend = refusals.plain_options(transformer_options or {})
+        refusals.check_inputs(extra)
+        if attention_mask is not None and not attention_mask.is_floating_point() and bool(attention_mask.all()):
+            attention_mask = None  # it hides nothing, and would only rule out the fastest kernels
+        steady = {"context": context, "attention_mask": attention_mask, "keyframe_idxs": keyframe_idxs, **extra}
+        inputs = map_leaves(steady, lambda leaf: Reused(leaf) if isinstance(leaf, torch.Tensor) else leaf)
+        inputs.update(x=x, timestep=timestep, frame_rate=frame_rate, transformer_options=options)
+        working = self.link.working_bytes(x if isinstance(x, torch.Tensor) else x[0])
+        arguments = {"state": self.link.state(), "inputs": inputs, "backend": backend, "working_bytes": working}
+        return join_parts(self.link.remote.call("forward", arguments, working_bytes=working), x)
+
+    def _read_text(self, context: torch.Tensor, **options: Any) -> torch.Tensor:
+        arguments = {"state": self.link.state(), "context": Reused(context), "options": options}
+        return self.link.remote.call("read_text", arguments)[0].to(context.device)
+
+
+def _hollow_base(base: Any) -> Any:
+    """A BaseModel like `base`, with no network. copy.copy of a model config recurses without end."""
+    config = object.__new__(type(base.model_config))
+    vars(config).update(vars(base.model_config))
+    config.unet_config = {**config.unet_config, "disable_unet_model_creation": True}
+    hollow = type(base)(config, model_type=base.model_type, device=torch.device("cpu"))
+    hollow.memory_required = lambda *args, **kwargs: 0
+    return hollow

@@ -1,0 +1,104 @@
+"""What cannot cross to the workers is refused by name, never left out."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Container
+from typing import Any
+
+from comfy.ldm.lightricks import av_model, model
+from comfy.ldm.modules import attention
+
+from ..parallel.workers.messages import NotPlainData, check_plain
+
+# Run around the network, in ComfyUI's process.
+_CALLER_SIDE = ("wrappers", "callbacks")
+_BLOCK_PATCHES = ("patches", "patches_replace")
+_STOCK_PACKAGES = ("comfy", "torch")
+
+
+def cannot_cross(what: str, fix: str = "Remove the node that adds it") -> ValueError:
+    return ValueError(f"{what} cannot cross to Splitreel's workers. {fix}, or bypass the launcher.")
+
+
+def check_patcher(patcher: Any) -> None:
+    for key in patcher.object_patches:
+        if key.partition(".")[0] == "diffusion_model":
+            raise cannot_cross(f'The object patch "{key}"')
+    for key in patcher.weight_wrapper_patches:
+        raise cannot_cross(f'The weight wrapper on "{key}"')
+    for key, injections in patcher.injections.items():
+        if injections:
+            raise cannot_cross(f'The injection "{key}"', "If it is a LoRA, apply it with Load LoRA instead")
+    if patcher.get_additional_models_with_key("multigpu"):
+        raise cannot_cross("ComfyUI's own multi-GPU split", "The launcher splits guidance too: remove that node")
+    link = getattr(patcher.model.diffusion_model, "link", None)
+    if link is not None:
+        check_network(link.network, link.patched_by_others)
+
+
+def check_network(network: Any, patched_by_others: Container[str]) -> None:
+    """Workers load the network afresh, so code that another pack has put into this copy would be missing there.
+
+    `patched_by_others` are the object patches of other branches of the graph, which ComfyUI undoes by itself.
+    """
+    for name, module in network.named_modules(prefix="diffusion_model"):
+        if any(".".join(name.split(".")[:depth]) in patched_by_others for depth in range(1, name.count(".") + 2)):
+            continue
+        if module._forward_hooks or module._forward_pre_hooks:
+            raise cannot_cross(f"The forward hook on {name}")
+        for method in ("forward", "_forward", "_process_transformer_blocks"):
+            function = inspect.getattr_static(module, method, None)
+            package = str(getattr(function, "__module__", "")).partition(".")[0]
+            if function and package not in _STOCK_PACKAGES and f"{name}.{method}" not in patched_by_others:
+                raise cannot_cross(f"The replaced method {name}.{method} ({_name(function)})", "Disable that node pack")
+
+
+def check_inputs(inputs: dict[str, Any]) -> None:
+    for key, value in inputs.items():
+        try:
+            check_plain(value)
+        except NotPlainData as error:
+            raise cannot_cross(f'The model input "{key}" ({error})') from None
+
+
+def plain_options(options: dict[str, Any]) -> tuple[dict[str, Any], str | None]:
+    """The transformer options that cross, and the name of the attention function if a node chose one."""
+    plain, backend = {}, None
+    for key, value in options.items():
+        if key in _BLOCK_PATCHES:
+            for kind, patches in value.items():
+                if patches:
+                    first = next(iter(patches.values() if isinstance(patches, dict) else patches))
+                    raise cannot_cross(f'The block patch "{kind}" ({_name(first)})')
+        elif key == "optimized_attention_override":
+            backend = _backend_name(value)
+        elif key not in _CALLER_SIDE:
+            try:
+                check_plain(value)
+                plain[key] = value
+            except NotPlainData as error:
+                # Samplers and wrappers keep their own objects here. Those that the network never reads can stay.
+                if f'"{key}"' in _network_source() or f"'{key}'" in _network_source():
+                    raise cannot_cross(f'The option "{key}" ({error})') from None
+    return plain, backend
+
+
+def _backend_name(override: Any) -> str:
+    """ComfyUI's own node wraps one of its registered attention functions."""
+    if getattr(override, "__module__", None) == "comfy.model_patcher":
+        wrapped = [cell.cell_contents for cell in override.__closure__ or ()]
+        for name, function in attention.REGISTERED_ATTENTION_FUNCTIONS.items():
+            if wrapped == [function] and function.__module__ == attention.__name__:
+                return name
+    raise cannot_cross(f"The attention override {_name(override)}", "Choose attention with ComfyUI's flags instead")
+
+
+@functools.cache
+def _network_source() -> str:
+    return "".join(inspect.getsource(module) for module in (model, av_model, attention))
+
+
+def _name(function: Any) -> str:
+    return getattr(function, "__qualname__", type(function).__qualname__)

@@ -1,0 +1,128 @@
+"""Single calls of the network, stock against launched. Runs inside ComfyUI."""
+
+from pathlib import Path
+
+import comfy.model_management
+import comfy.sd
+import comfy.utils
+import folder_paths
+import torch
+
+from splitreel.models.comfy_ltx import tiny
+from splitreel.nodes.model_proxy import launch_model
+from splitreel.parallel.workers.messages import map_leaves
+from splitreel.parallel.workers.placement import Placement
+from support.in_server import difference, load_model
+from support.ltx_files import FILES
+
+OPTIONS = {
+    "stg": {"stg_self_attn_blocks": frozenset([1])},
+    "isolated": {"a2v_cross_attn": False, "v2a_cross_attn": False},
+    "a2v_off": {"a2v_cross_attn": False},
+}
+GUIDED = ("guides", "guides_strength", "guides_mask", "guides_hidden", "iclora")
+VIDEO_KINDS = ("plain", "prime", "two_tokens", "i2v", "inpaint", *GUIDED)
+AUDIO_KINDS = (*OPTIONS, "i2v_audio_given", "ref_audio", "generated_keyframes", "video_only")
+
+
+def make_call(network, kind, batch=2):
+    """Arguments as ComfyUI's sampler passes them."""
+    torch.manual_seed(0)
+    frames, height, width = {"prime": (1, 1, 13), "two_tokens": (2, 1, 1)}.get(kind, (5, 2, 4))
+    size, with_audio = height * width, hasattr(network, "audio_inner_dim")
+    video, audio = torch.randn(batch, 128, frames, height, width), torch.randn(batch, 8, 13, 16)
+    sigma = video_time = audio_time = torch.tensor([0.9, 0.6])[:batch]
+    call = {"context": torch.randn(batch, 8, tiny.text_width(network)), "frame_rate": 24.0, "control": None}
+    call["attention_mask"] = None if with_audio else (torch.arange(8) < torch.tensor([[5], [8]])[:batch]).long()
+    call["transformer_options"] = {"sigmas": sigma, "cond_or_uncond": [0], **OPTIONS.get(kind, {})}
+    mask = torch.ones_like(video)
+    if kind.startswith("i2v"):
+        mask[:, :, 0] = 0
+    if kind == "inpaint":
+        mask[:, :, 1:, :, :3] = 0
+    if kind in GUIDED:
+        strength = {"guides": 1.0, "iclora": 1.0, "guides_hidden": 0.0}.get(kind, 0.7)
+        mask[:, :, -2:] = 1 - strength
+        cells = network.patchifier.get_latent_coords(2, height, width, batch, "cpu")
+        call["keyframe_idxs"] = cells * torch.tensor([8, 32, 32]).view(1, 3, 1, 1)
+        entries = [{"pre_filter_count": size, "strength": strength, "latent_shape": [1, height, width]} for _ in "ab"]
+        call["guide_attention_entries"] = entries
+        if kind == "guides_mask":
+            entries[0]["pixel_mask"] = torch.rand(1, 1, 1, 4, 8)
+        if kind == "iclora":  # a guide at half resolution keeps one cell in four
+            mask[:, :, -2:, 1::2] = mask[:, :, -2:, :, 1::2] = -1
+    if not mask.eq(1).all() or kind in GUIDED:
+        call["denoise_mask"] = mask
+        video_time = (mask[:, 0].flatten(1) * sigma[:, None]).unsqueeze(-1)
+    if kind == "i2v_audio_given":
+        call["audio_denoise_mask"], audio_time = torch.zeros_like(audio), torch.zeros(batch, 13, 1)
+    if kind == "ref_audio":
+        call["ref_audio"] = {"tokens": torch.randn(1, 5, 128)}
+    if kind == "generated_keyframes":
+        call["generated_keyframes"] = {"tokens_per_frame": size, "first_latent_frame": 2, "num_keyframes": 1}
+    if not with_audio:
+        return {"x": video, "timestep": video_time, **call}
+    return {"x": [video] if kind == "video_only" else [video, audio], "timestep": (video_time, audio_time), **call}
+
+
+def with_lora(model, strength=1.0):
+    lora = comfy.utils.load_torch_file(str(Path(folder_paths.models_dir, FILES["lora"])))
+    return comfy.sd.load_lora_for_models(model, None, lora, strength, 0)[0]
+
+
+def loaded(model):
+    comfy.model_management.load_models_gpu([model])
+    return model.model.diffusion_model
+
+
+def run(model, call):
+    dtype, device = model.model.get_dtype_inference(), model.load_device
+
+    def place(leaf, cast=True):
+        if not isinstance(leaf, torch.Tensor):
+            return leaf
+        return leaf.to(device, dtype if cast and leaf.is_floating_point() else leaf.dtype)
+
+    timestep = map_leaves(call["timestep"], lambda leaf: place(leaf, cast=False))
+    return loaded(model)(**map_leaves(call, place) | {"timestep": timestep})
+
+
+def compare(name, placement, kinds=None, lora=False, dtype=None):
+    """The error of every kind of call that the model `name` takes, and of its text connectors."""
+    stock = load_model(name, dtype and getattr(torch, dtype))
+    stock = with_lora(stock) if lora else stock
+    launched, network = launch_model(stock, Placement(**placement)), stock.model.diffusion_model
+    errors = {}
+    if hasattr(network, "audio_inner_dim") and kinds is None:
+        text = torch.randn(1, 9, 48 if name == "2.0" else tiny.text_width(network))
+        text = text.to(stock.load_device, stock.model.get_dtype_inference())
+        errors["text"] = difference(
+            *(loaded(m).preprocess_text_embeds(text, unprocessed=True) for m in (launched, stock))
+        )
+    for kind in kinds or VIDEO_KINDS + AUDIO_KINDS * hasattr(network, "audio_inner_dim"):
+        call = make_call(network, kind)
+        errors[kind] = difference(run(launched, call), run(stock, call))
+    return errors
+
+
+def costs(name, placement, kind="plain", calls=1):
+    """Each rank's traffic and resident bytes for a call, after the first has loaded and checked everything."""
+    launched = launch_model(load_model(name), Placement(**placement))
+    network = launched.model.diffusion_model
+    for _ in range(calls + 1):
+        run(launched, make_call(network, kind, batch=1))
+    remote = network.link.remote
+    return {"costs": remote.costs, "blocks": len(network.transformer_blocks), "bytes": remote.call("resident_bytes")}
+
+
+def lora_effects(placement):
+    """One launched model, with a LoRA added after the launcher, changed and removed."""
+    stock = load_model("2.5")
+    launched, call = launch_model(stock, Placement(**placement)), make_call(stock.model.diffusion_model, "plain")
+    base = run(launched, call)
+    return {
+        "effect": difference(run(with_lora(launched), call), base),
+        "full": difference(run(with_lora(launched), call), run(with_lora(stock), call)),
+        "half": difference(run(with_lora(launched, 0.5), call), run(with_lora(stock, 0.5), call)),
+        "removed": difference(run(launched, call), base),
+    }

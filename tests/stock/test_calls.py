@@ -1,0 +1,84 @@
+"""Every kind of call of the network, against the live stock result."""
+
+import pytest
+
+pytestmark = pytest.mark.comfyui
+
+FAMILIES = ["video", "2.0", "2.3", "2.5"]
+HARD_KINDS = ["prime", "two_tokens", "inpaint", "guides_mask", "guides_hidden", "iclora"]
+
+
+def on(count, layout="ulysses", **options):
+    return {"devices": f"cpu:{count}", "layout": layout, **options}
+
+
+def assert_within(errors, measure, limit):
+    assert errors and {kind: error for kind, error in errors.items() if error[measure] > limit} == {}
+
+
+@pytest.mark.parametrize("count", [1, 2, 3, 4])
+@pytest.mark.parametrize("name", FAMILIES)
+def test_float32_calls_match_stock(comfy, name, count):
+    assert_within(comfy.call("stock.calls:compare", name=name, placement=on(count)), "absolute", 1e-4)
+
+
+@pytest.mark.parametrize("count", [1, 2, 3, 4])
+@pytest.mark.parametrize(("name", "lora"), [("2.5", True), ("2.3-fp8", False), ("2.5-int8", False), ("2.5-int8", True)])
+def test_loras_and_quantised_files_match_stock(comfy, name, lora, count):
+    errors = comfy.call("stock.calls:compare", name=name, placement=on(count), lora=lora, kinds=["plain", "iclora"])
+    assert_within(errors, *(("absolute", 1e-4) if name == "2.5" else ("relative", 0.02)))
+
+
+@pytest.mark.parametrize("name", ["video", "2.5"])
+@pytest.mark.parametrize(
+    "layout",
+    ["ulysses=4 chunks=2", "ring=3 chunks=2", "ring=4 chunks=2 relay", "hybrid", "batch=2 ring=2 relay", "batch=2"],
+)
+def test_every_layout_matches_stock(comfy, name, layout):
+    kinds = HARD_KINDS + ["stg", "ref_audio", "video_only", "i2v_audio_given"] * (name != "video")
+    assert_within(comfy.call("stock.calls:compare", name=name, placement=on(4, layout), kinds=kinds), "absolute", 1e-4)
+
+
+@pytest.mark.parametrize("kernel", ["torch", "chunked", "reference"])
+def test_every_kernel_matches_stock(comfy, kernel):
+    errors = comfy.call("stock.calls:compare", name="2.3", placement=on(3, kernel=kernel), kinds=HARD_KINDS)
+    assert_within(errors, "absolute", 1e-4)
+
+
+@pytest.mark.parametrize(("name", "layout"), [("video", "ulysses"), ("2.5", "ulysses"), ("2.5", "ring")])
+def test_bfloat16_stays_within_its_rounding(comfy, name, layout):
+    errors = comfy.call("stock.calls:compare", name=name, placement=on(3, layout), dtype="bfloat16")
+    assert_within(errors, "relative", 0.03)
+
+
+@pytest.mark.parametrize("weights", ["shard", "stream"])
+@pytest.mark.parametrize(
+    ("name", "lora"), [("video", False), ("2.0", False), ("2.5", True), ("2.3-fp8", False), ("2.5-int8", True)]
+)
+def test_sharded_and_streamed_weights_match_stock(comfy, name, lora, weights):
+    errors = comfy.call("stock.calls:compare", name=name, placement=on(4, weights=weights), lora=lora)
+    assert_within(errors, *(("relative", 0.02) if "-" in name else ("absolute", 1e-4)))
+
+
+@pytest.mark.parametrize("weights", ["replicate", "shard", "stream"])
+def test_a_lora_after_the_launcher_applies_changes_and_comes_off(comfy, weights):
+    effects = comfy.call("stock.calls:lora_effects", placement=on(2, weights=weights))
+    assert effects.pop("effect")["absolute"] > 0.05
+    assert effects["removed"]["absolute"] == 0
+    assert_within(effects, "absolute", 1e-4)
+
+
+def test_an_ltx_2_block_takes_three_collectives_and_sends_no_video_for_audio(comfy):
+    report = comfy.call("stock.calls:costs", name="2.5", placement=on(4, "ulysses=4"))
+    for cost in report["costs"]:
+        assert cost["collectives"] == dict.fromkeys(["ulysses_in", "ulysses_out", "replicated"], report["blocks"])
+        # To each of 3 peers: 13 audio tokens x 8 heads x (8 channels and a log-sum-exp), in float32.
+        assert cost["bytes_sent"]["replicated"] == report["blocks"] * 3 * 13 * 8 * 9 * 4
+        # And 10 of the 40 video tokens x Q, K and V x 2 of the 8 heads x 16 channels.
+        assert cost["bytes_sent"]["ulysses_in"] == report["blocks"] * 3 * 10 * 3 * 2 * 16 * 4
+
+
+def test_an_ltx_video_block_takes_two_collectives(comfy):
+    report = comfy.call("stock.calls:costs", name="video", placement=on(2, "ulysses=2"))
+    for cost in report["costs"]:
+        assert cost["collectives"] == dict.fromkeys(["ulysses_in", "ulysses_out"], report["blocks"])

@@ -1,0 +1,49 @@
+"""Functions for `ComfyServer.call`, and what they share. They run inside ComfyUI."""
+
+from pathlib import Path
+
+import comfy.sd
+import folder_paths
+import torch
+
+from splitreel.parallel.workers import crews
+from support.ltx_files import FILES
+
+
+def write_models():
+    from splitreel.models.comfy_ltx.tiny_files import write_all
+
+    write_all(Path(folder_paths.models_dir))
+
+
+def load_model(name, dtype=None):
+    """A tiny MODEL through the functions behind the stock loaders."""
+    path, options = str(Path(folder_paths.models_dir, FILES[name])), {"dtype": dtype} if dtype else {}
+    if FILES[name].startswith("checkpoints"):
+        return comfy.sd.load_checkpoint_guess_config(path, False, False, model_options=options)[0]
+    return comfy.sd.load_diffusion_model(path, options)
+
+
+def tensors_of(value):
+    """Every tensor in a node's output: a latent, nested or not, images, audio, or a list of such."""
+    if isinstance(value, dict):
+        return tensors_of(value["samples"] if "samples" in value else value["waveform"])
+    if isinstance(value, torch.Tensor):
+        return [value]
+    return [tensor for item in (value.unbind() if hasattr(value, "unbind") else value) for tensor in tensors_of(item)]
+
+
+def difference(a, b):
+    """The largest absolute error and the relative error of `a` against `b`."""
+    a, b = tensors_of(a), tensors_of(b)
+    assert [(t.shape, t.dtype) for t in a] == [(t.shape, t.dtype) for t in b]
+    assert all(t.isfinite().all() and t.float().std() > 0 for t in a + b)
+    pairs = [(x.double(), y.double()) for x, y in zip(a, b, strict=True)]
+    return {
+        "absolute": max((x - y).abs().max().item() for x, y in pairs),
+        "relative": max(((x - y).norm() / y.norm()).item() for x, y in pairs),
+    }
+
+
+def status(devices):
+    return next(crew for crew in crews.status() if crew["devices"] == devices)

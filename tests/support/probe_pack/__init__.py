@@ -1,0 +1,79 @@
+"""A node pack for the tests. ComfyUI loads it beside Splitreel."""
+
+import importlib
+import importlib.abc
+import importlib.util
+import json
+import sys
+from pathlib import Path
+
+import torch
+
+TESTS = Path(__file__).resolve().parents[2]
+
+
+class Alias(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+    """ComfyUI names a pack after its path. This gives the same modules under the name `splitreel`."""
+
+    def find_spec(self, name, path=None, target=None):
+        return importlib.util.spec_from_loader(name, self) if name.partition(".")[0] == "splitreel" else None
+
+    def exec_module(self, module):
+        pack = next(name for name in sys.modules if name.endswith("ComfyUI-Splitreel"))
+        sys.modules[module.__name__] = importlib.import_module(pack + module.__name__.removeprefix("splitreel"))
+
+
+def resolve(function):
+    module, name = function.split(":")
+    return getattr(importlib.import_module(module), name)
+
+
+class Anything(str):
+    def __ne__(self, other):
+        return False
+
+
+class TestCall:
+    """Calls a function of the tests with JSON arguments and any linked inputs, and shows what it returns."""
+
+    RETURN_TYPES, FUNCTION, OUTPUT_NODE, CATEGORY = (), "run", True, "tests"
+
+    @classmethod
+    def INPUT_TYPES(cls):
+        required = {"function": ("STRING",), "arguments": ("STRING",)}
+        return {"required": required, "optional": {"nonce": ("STRING",), "a": (Anything("*"),), "b": (Anything("*"),)}}
+
+    def run(self, function, arguments, nonce="", **linked):
+        return {"ui": {"text": [json.dumps(resolve(function)(**linked, **json.loads(arguments)))]}}
+
+
+class TestMake(TestCall):
+    """Likewise, but the function's result is this node's output."""
+
+    RETURN_TYPES, OUTPUT_NODE = (Anything("*"),), False
+
+    def run(self, function, arguments, nonce="", **linked):
+        return (resolve(function)(**linked, **json.loads(arguments)),)
+
+
+class TestText:
+    """Stands in for a text encoder, which has no tiny form: seeded noise of the width that the model reads."""
+
+    RETURN_TYPES, FUNCTION, CATEGORY = ("CONDITIONING",), "run", "tests"
+
+    @classmethod
+    def INPUT_TYPES(cls):
+        return {"required": {"family": (["video", "2.0", "2.3", "2.5"],), "seed": ("INT", {"default": 0})}}
+
+    def run(self, family, seed):
+        width = {"video": 48, "2.0": 48, "2.3": 96, "2.5": 192}[family]
+        context = torch.randn(1, 11, width, generator=torch.Generator().manual_seed(seed))
+        padded = {"attention_mask": (torch.arange(11) < 6 + seed % 3).long()[None]}
+        return ([[context, padded if family == "video" else {"unprocessed_ltxav_embeds": True}]],)
+
+
+if "comfy" in sys.modules and str(TESTS) not in sys.path:
+    sys.path.append(str(TESTS))
+    sys.meta_path.insert(0, Alias())
+
+NODE_CLASS_MAPPINGS = {node.__name__: node for node in (TestCall, TestMake, TestText)}

@@ -9,10 +9,11 @@ import torch
 
 from ...parallel.decode.borders import Borders
 from ...parallel.decode.pieces import Part, serve_pieces
+from ...parallel.decode.resident import DecoderResident
 from ...parallel.decode.shares import Shares
 from ...parallel.decode.tiles import DoesNotFit, report_no_room
 from ...parallel.workers.messages import to_device
-from ...parallel.workers.resident import Job, Resident
+from ...parallel.workers.resident import Job
 from .seam import layers_of, use_neighbourhood_kernel
 
 CLASSES = ("AutoencoderKLLTXVideo", "AutoencoderKLLTX2Video", "LTX2VideoDiffusionDecoderModel")
@@ -20,7 +21,7 @@ CLASSES = ("AutoencoderKLLTXVideo", "AutoencoderKLLTX2Video", "LTX2VideoDiffusio
 EARLY, LATE = slice(0, 3), slice(3, 5)
 
 
-class Decoder(Resident):
+class Decoder(DecoderResident):
     """`source` has the model's `class` and `dtype`, and its `folder`, or else its `config` with weights to follow."""
 
     def __init__(self, job: Job, source: dict[str, Any]) -> None:
@@ -32,26 +33,18 @@ class Decoder(Resident):
                 model = model_class.from_config(source["config"])
         else:
             model = model_class.from_pretrained(job.locate(source["folder"]), dtype=source["dtype"])
-        self._decoder = model.decoder.eval().requires_grad_(False)
-        use_neighbourhood_kernel(self._decoder)
-        # These stay mapped from the file or from the caller's message, so offloading copies nothing.
-        self._on_host = self._decoder.state_dict()
-        self._loaded = False
-
-    def offload(self) -> None:
-        self._decoder.load_state_dict(self._on_host, assign=True)
-        self._loaded = False
+        use_neighbourhood_kernel(model)
+        self.hold(model.decoder, source["dtype"])
 
     def decode(
         self, job: Job, plan: dict[str, Any], weights: dict[str, torch.Tensor] | None, whole: dict[str, Any] | None
     ) -> None:
         """`whole` has the `latent` of a tiled diffusion decode, and the `shape` of what its early stages return."""
-        if weights is not None and weights is not self._on_host:
-            self._on_host = weights
+        decoder = self.decoder
+        if weights is not None and weights is not self.weights:
+            self.weights = weights
             self.offload()
-        arriving = 0 if self._loaded else sum(tensor.nbytes for tensor in self._on_host.values())
-        job.make_room(arriving + plan["working_bytes"])
-        decoder, self._loaded = self._decoder.to(job.device), True
+        self.arrive(job, plan["working_bytes"])
         if whole is None:
             serve_pieces(job, layers_of(decoder), plan, lambda part: self._forward(job, part))
             return
@@ -64,26 +57,26 @@ class Decoder(Resident):
 
     def _forward(self, job: Job, part: Part) -> torch.Tensor:
         options = to_device(part.options, job.device)
-        return self._decoder(part.volume, *options["args"], **options["kwargs"])
+        return self.decoder(part.volume, *options["args"], **options["kwargs"])
 
     def _early_stages(self, job: Job, latent: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
         """[B, T, C, H, W] on every rank. All share the work, or it would be the serial part of the decode."""
-        layers = layers_of(self._decoder, EARLY)
+        layers = layers_of(self.decoder, EARLY)
         shares = Shares.best(layers.levels, (latent.shape[3], latent.shape[4]), layers.most_sharers(job.group.size))
         borders = Borders(job, layers, shares)
 
         def compute() -> torch.Tensor:
             held = shares.held_part(job.group.rank, latent).to(job.device)
-            return self._decoder.forward_stages_1_to_3(held).movedim(-1, 2)
+            return self.decoder.forward_stages_1_to_3(held).movedim(-1, 2)
 
         return borders.gather(borders.run(compute), shape, latent.dtype)
 
     def _late_stages(self, features: torch.Tensor, part: Part) -> torch.Tensor:
         frames, rows, cols = part.options["box"]
         tile = part.shares.held_part(part.index, features[:, frames, :, rows, cols])
-        context = self._decoder.forward_stage_4(tile.movedim(2, -1).contiguous(), **part.options["stage_4"])
+        context = self.decoder.forward_stage_4(tile.movedim(2, -1).contiguous(), **part.options["stage_4"])
         batch, length, height, width, _ = context.shape
-        patch = self._decoder.patch_size
+        patch = self.decoder.patch_size
         # serve_pieces answers this draw with the caller's noise.
-        noise = torch.randn(batch, self._decoder.out_channels, length, height * patch, width * patch)
-        return self._decoder.denoise(context, noise, part.options["steps"])
+        noise = torch.randn(batch, self.decoder.out_channels, length, height * patch, width * patch)
+        return self.decoder.denoise(context, noise, part.options["steps"])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from torch import nn
 
@@ -46,17 +46,14 @@ class Layers:
         levels = [Level()]
         mixers, upsamplers = {}, {}
         for module in _children_first(modules):
-            if hasattr(module, "kernel_size"):
-                _, height, width = getattr(module, "kernel_size")  # noqa: B009
-                if (height, width) != (1, 1) and not any(hasattr(child, "kernel_size") for child in module.children()):
-                    widest = levels[-1].window
-                    levels[-1] = replace(levels[-1], window=(max(widest[0], height), max(widest[1], width)))
-                    mixers[module] = len(levels) - 1
-            elif hasattr(module, "stride"):
-                _, height, width = getattr(module, "stride")  # noqa: B009
-                if (height, width) != (1, 1):
-                    levels.append(Level(scale=(levels[-1].scale[0] * height, levels[-1].scale[1] * width)))
-                    upsamplers[module] = len(levels) - 1
+            window, stride = _sideways(module, "kernel_size"), _sideways(module, "stride")
+            last = levels[-1]
+            if window and not any(_sideways(child, "kernel_size") for child in module.children()):
+                levels[-1] = Level(last.scale, (max(last.window[0], window[0]), max(last.window[1], window[1])))
+                mixers[module] = len(levels) - 1
+            elif stride and not hasattr(module, "kernel_size"):
+                levels.append(Level((last.scale[0] * stride[0], last.scale[1] * stride[1])))
+                upsamplers[module] = len(levels) - 1
         unknown = {type(module).__name__ for module in _children_first(modules)} - _ORDINARY - set(known)
         return cls(dims, tuple(levels), mixers, upsamplers, tuple(sorted(unknown)))
 
@@ -81,6 +78,14 @@ class Layers:
     def level_of(self, module: nn.Module) -> int:
         """The level of what `module` returns, for a module that is or holds a mixer or an upsampler."""
         return max(self.upsamplers.get(part, self.mixers.get(part, 0)) for part in module.modules())
+
+
+def _sideways(module: nn.Module, name: str) -> tuple[int, int] | None:
+    """The height and width of a (time, height, width) attribute, unless both are 1."""
+    value = getattr(module, name, None)
+    if isinstance(value, (tuple, list)) and len(value) == 3 and (value[1], value[2]) != (1, 1):
+        return value[1], value[2]
+    return None
 
 
 def _children_first(modules: Iterable[nn.Module]) -> Iterator[nn.Module]:

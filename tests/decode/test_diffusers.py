@@ -234,7 +234,7 @@ class Cramped(Decoder):
             if job.group.rank == 1 and arguments[0].numel() > source["limit"]:
                 torch.empty(2**60, dtype=torch.uint8)
 
-        self._decoder.conv_out.register_forward_pre_hook(allocate)
+        self.decoder.conv_out.register_forward_pre_hook(allocate)
 
 
 def cramp(monkeypatch, limit):

@@ -1,0 +1,135 @@
+"""The VAE that the launcher returns: a stock VAE whose two ways to decode run on the workers.
+
+All else is the loader's own, so encoding, the latent statistics and saving work as they do without the launcher.
+"""
+
+from __future__ import annotations
+
+import logging
+import math
+from collections.abc import Iterator
+from contextlib import AbstractContextManager
+from typing import Any
+
+import comfy.model_management as mm
+import comfy.sd
+import comfy.utils
+import torch
+
+from ..models.comfy_ltx import host, seam, source, vae_plan
+from ..parallel.decode.fallback import OVERLAP, Tiling, whole_or_tiled
+from ..parallel.decode.pieces import decoded, require_latent
+from ..parallel.workers.placement import Placement
+from ..parallel.workers.remote import Remote
+
+logger = logging.getLogger("splitreel")
+
+_SERVED = {"VideoVAE", "CausalDiffusionVAE"}
+_TOO_LIGHT = {"AudioVAE": "an audio VAE", "TAEHV": "a tiny preview VAE"}
+_BYPASS = "Connect it straight to the nodes that use it, and leave the launcher's vae input empty."
+
+
+def launch_vae(vae: Any, placement: Placement) -> Any:
+    """`vae` with its decoder on the workers. Nothing starts or loads before the first decode."""
+    vae.throw_exception_if_invalid()
+    model = vae.first_stage_model
+    kind = type(model).__name__
+    if kind in _TOO_LIGHT:
+        logger.info("Splitreel: the launcher's vae is %s, which stays in ComfyUI's process.", _TOO_LIGHT[kind])
+        return vae
+    if kind not in _SERVED or not type(model).__module__.startswith("comfy.ldm.lightricks."):
+        raise ValueError(f"The launcher's vae is a {kind}, not an LTX video VAE. {_BYPASS}")
+    if any(getattr(block, "inject_noise", False) for block in model.decoder.modules()):
+        logger.warning(
+            "Splitreel: this VAE (LTX-Video 0.9.1) draws noise inside its layers, in an order that depends on the "
+            "GPU's memory. It decodes in ComfyUI's process, so that the video stays the same."
+        )
+        return vae
+    _refuse_changes(vae)
+    origin = source.describe(vae.patcher, "VAE") | {"dtype": vae.vae_dtype}
+    launched = object.__new__(LaunchedVAE)
+    vars(launched).update(vars(vae))
+    launched.remote = Remote(placement, "models.comfy_ltx.vae_worker:Decoder", origin, vae.model_size())
+    return launched
+
+
+class LaunchedVAE(comfy.sd.VAE):
+    remote: Remote
+
+    def decode(
+        self, samples_in: torch.Tensor, vae_options: dict[str, Any] | None = None, term_pbar_desc: str | None = None
+    ) -> torch.Tensor:
+        """Seamless, so equal to stock's untiled result; in tiles if memory runs out.
+
+        `term_pbar_desc` labels a terminal bar over the batch in newer ComfyUI. There is no such bar here.
+        """
+        self._check(samples_in)
+
+        def attempt(tiling: Tiling | None) -> torch.Tensor:
+            if tiling is None:
+                return self._whole(samples_in, vae_options or {})
+            frames, height, width = tiling.size
+            # Stock's tile_x runs down the picture, and its tile_y across.
+            sizes = {"tile_t": frames, "tile_x": height, "tile_y": width, "overlap": (OVERLAP,) * 3}
+            return self._tiled(lambda vae: vae.decode_tiled_3d(samples_in, **sizes))
+
+        return whole_or_tiled(attempt, tuple(samples_in.shape[2:]), self.remote.size).movedim(1, -1)
+
+    def decode_tiled(self, samples: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+        """Stock's tiles, blended by stock's own loop as they arrive."""
+        self._check(samples)
+        return self._tiled(lambda vae: vae.decode_tiled(samples, *args, **kwargs))
+
+    def _whole(self, samples: torch.Tensor, options: dict[str, Any]) -> torch.Tensor:
+        # Stock decodes as many samples at once as fit, and they share one draw of noise. Free memory would change with
+        # the workers, so this goes by the device's total.
+        at_once = int(mm.get_total_memory(self.device) / self.memory_used_decode(samples.shape, self.vae_dtype))
+        with self._decoded(list(samples.split(max(1, at_once))), options) as outputs:
+            videos = list(outputs)
+        return self.process_output(videos[0] if len(videos) == 1 else torch.cat(videos)).to(self.output_device)
+
+    def _tiled(self, tiled: vae_plan.Tiled) -> torch.Tensor:
+        tiles = vae_plan.tiles_of(self, tiled)
+        planned, progress = iter(tiles), comfy.utils.ProgressBar(len(tiles))
+        with self._decoded(tiles, {}) as outputs:
+
+            def decode_tile(tile: torch.Tensor) -> torch.Tensor:
+                expected = next(planned, None)
+                if expected is None or not torch.equal(tile.nan_to_num(), expected.nan_to_num()):
+                    raise host.interface_changed("its tiled decode chose other tiles the second time")
+                output = next(outputs)
+                progress.update(1)
+                return output
+
+            return vae_plan.blend(self, tiled, decode_tile)
+
+    def _decoded(
+        self, latents: list[torch.Tensor], options: dict[str, Any]
+    ) -> AbstractContextManager[Iterator[torch.Tensor]]:
+        pieces, first = vae_plan.pieces_for(self, latents, options), latents[0]
+        per_position = self.memory_used_decode(first.shape, self.vae_dtype) * len(first)
+        per_position /= pieces[0].frames * math.prod(pieces[0].size)
+        layers = seam.layers_of(self.first_stage_model.decoder)
+        return decoded(self.remote, layers, pieces, per_position, self.vae_output_dtype())
+
+    def _check(self, latent: torch.Tensor) -> None:
+        _refuse_changes(self)  # a node after the launcher may have made some
+        require_latent(latent, self.latent_channels)
+
+
+def _refuse_changes(vae: Any) -> None:
+    """Workers load the decoder from its file, so whatever was done to it since would be lost."""
+    if getattr(vae, "handles_tiling", False) or not hasattr(vae, "decode_tiled_3d"):
+        raise host.interface_changed("the LTX VAE tiles in another way")
+    decoder = vae.first_stage_model.decoder
+    changes = [f"the class {type(vae).__name__}"] if type(vae) not in (comfy.sd.VAE, LaunchedVAE) else []
+    changes += [f"a replaced {name}" for name in vars(vae) if name.startswith("decode") and callable(vars(vae)[name])]
+    changes += ["a replaced decode"] if "decode" in vars(vae.first_stage_model) else []
+    changes += [f"a patch on {name}" for name in (*vae.patcher.patches, *vae.patcher.object_patches)]
+    for name, module in decoder.named_modules(prefix="decoder"):
+        if not type(module).__module__.startswith(("comfy.", "torch.nn.")):
+            changes.append(f"a {type(module).__name__} as {name}")
+        elif module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module):
+            changes.append(f"a hook on {name}")
+    if changes:
+        raise ValueError(f"Workers cannot take this VAE: another node gave it {changes[0]}. {_BYPASS}")

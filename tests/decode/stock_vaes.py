@@ -1,0 +1,189 @@
+"""Stock VAEs against their launched twins. Runs inside ComfyUI."""
+
+import copy
+import functools
+import logging
+from pathlib import Path
+
+import comfy.model_management
+import comfy.sd
+import comfy.utils
+import folder_paths
+import torch
+
+from splitreel.models.comfy_ltx import source, tiny_files, vae_plan
+from splitreel.nodes.vae_proxy import launch_vae
+from splitreel.parallel.decode.fallback import OVERLAP, plan_tiles
+from splitreel.parallel.hooks import replaced
+from splitreel.parallel.workers.placement import Placement
+from splitreel.parallel.workers.remote import Remote
+from support.in_server import difference
+from support.ltx_files import FILES
+
+_CONV, _DIFFUSION = tiny_files.VAE_CONFIGS["2.0"], tiny_files.VAE_CONFIGS["2.5"]
+# A quarter of the tokens of the 2.5 file, so that attention on a CPU stays quick.
+_COARSE = _DIFFUSION["decoder"] | {
+    "patch_size": 8,
+    "upsamples": [[[1, 2, 2], 1], [[2, 1, 1], 2], [[2, 1, 1], 1], [[2, 2, 2], 1]],
+    "stage5_kernel": [5, 7, 7],
+}
+VARIANTS = {
+    "coarse": ("2.5", _DIFFUSION | {"decoder": _COARSE}),
+    "two-step": ("2.5", _DIFFUSION | {"decoder": _COARSE | {"default_num_inference_steps": 2}}),
+    "causal": ("2.0", _CONV | {"causal_decoder": True}),
+    "group-norm": (
+        "2.0",
+        _CONV | {"norm_layer": "group_norm", "encoder_base_channels": 32, "decoder_base_channels": 32},
+    ),
+    "0.9.1": ("2.0", _CONV | {"decoder_blocks": [("res_x", {"num_layers": 1, "inject_noise": True})]}),
+}
+
+
+@functools.cache
+def load(name, dtype="float32"):
+    """Through the functions behind the stock loaders."""
+    import nodes
+
+    models = Path(folder_paths.models_dir)
+    file = f"vae/variant-{name}.safetensors" if name in VARIANTS else FILES[name]
+    if name in VARIANTS and not (models / file).exists():
+        tiny_files.write_video_vae(models / file, *VARIANTS[name])
+    with replaced(comfy.model_management, "vae_dtype", lambda *_, **__: getattr(torch, dtype)):
+        if file.startswith("checkpoints"):
+            return comfy.sd.load_checkpoint_guess_config(str(models / file), True, False, output_model=False)[2]
+        return nodes.VAELoader().load_vae(Path(file).name)[0]
+
+
+def launched(vae, count, **strain):
+    placement = Placement(f"cpu:{count}")
+    proxy = launch_vae(vae, placement)
+    if strain:
+        origin = source.describe(vae.patcher, "VAE") | {"dtype": vae.vae_dtype, **strain}
+        proxy.remote = Remote(placement, "plugins.decode.strained:Strained", origin)
+    return proxy
+
+
+def latent(shape):
+    """[batch, frames, height, width], with the strides that a sampler leaves: they change what randn_like draws."""
+    return torch.randn(*shape, 128, generator=torch.Generator().manual_seed(1)).movedim(-1, 1)
+
+
+def latent_output(shape):
+    return {"samples": latent(shape)}
+
+
+def decode(vae, samples, tiling=None):
+    torch.manual_seed(2)
+    video = vae.decode_tiled(samples, **tiling) if tiling else vae.decode(samples)
+    return video, torch.get_rng_state()
+
+
+def compare(name, shape, counts, tiling=None, dtype="float32", **strain):
+    vae, samples, results = load(name, dtype), latent(shape), []
+    expected, expected_state = decode(vae, samples, tiling)
+    for count in counts:
+        proxy = launched(vae, count, **strain)
+        video, state = decode(proxy, samples, tiling)
+        facts = {"how": proxy.remote.crew.notes["decode"], "same_generator": torch.equal(state, expected_state)}
+        borders = proxy.remote.costs[0]["collectives"].get("decode_border", 0)
+        results.append(difference(video, expected) | facts | {"borders": borders})
+    if dtype != "float32":
+        rounding = difference(expected, decode(load(name), samples.to(vae.vae_dtype), tiling)[0])["relative"]
+        results = [result | {"rounding": rounding} for result in results]
+    return results
+
+
+def arrival_orders(tiling):
+    """Whether the video is the same to the bit when each rank in turn lags behind."""
+    videos = [decode(launched(load("2.3"), 3, slow_rank=rank), latent([1, 2, 3, 3]), tiling)[0] for rank in (0, 2)]
+    return torch.equal(*videos)
+
+
+def fall_back(name, shape, limit, tiling):
+    """`tiling` is the plan that the fall-back is expected to settle on."""
+    vae, samples, warnings = load(name), latent(shape), []
+    proxy = launched(vae, 2, limit=limit)
+    decode(launched(vae, 2), latent([1, 1, 2, 2]))
+    starts = proxy.remote.crew.starts
+    with replaced(logging.getLogger("splitreel"), "warning", lambda text, *values: warnings.append(text % values)):
+        video, _ = decode(proxy, samples)
+    restarts = proxy.remote.crew.starts - starts
+    return difference(video, decode(vae, samples, tiling)[0]) | {"warnings": warnings, "restarts": restarts}
+
+
+def planned_blends():
+    """For fall-back plans: (tiles planned, tiles that stock makes, worst error) with a decoder that has no window."""
+
+    def upsample(tile):
+        return tile[:, :3].repeat_interleave(8, 2)[:, :, 7:].repeat_interleave(32, 3).repeat_interleave(32, 4) / 8
+
+    vae, results = load("2.3"), []
+    for shape, count, cells in [((1, 7, 6), 2, 25), ((9, 2, 2), 3, 24), ((6, 6, 6), 4, 125)]:
+        samples, plan = latent([1, *shape]), plan_tiles(shape, count, cells)
+        sizes = dict(zip(("tile_t", "tile_x", "tile_y"), plan.size, strict=True), overlap=(OVERLAP,) * 3)
+        tiled = lambda vae, samples=samples, sizes=sizes: vae.decode_tiled_3d(samples, **sizes)  # noqa: E731
+        error = (vae_plan.blend(vae, tiled, upsample) - vae.process_output(upsample(samples))).abs().max().item()
+        results.append([torch.Size(plan.count).numel(), len(vae_plan.tiles_of(vae, tiled)), error])
+    return results
+
+
+def other_uses(name):
+    """What nodes do with a VAE beside decoding."""
+    vae = load(name)
+    proxy, pixels, samples = launched(vae, 2), torch.rand(9, 64, 96, 3), latent([1, 2, 2, 2])
+    tiling = {"tile_x": 64, "tile_y": 64, "overlap": 32}
+    uses = [
+        lambda vae: vae.encode(pixels),
+        lambda vae: vae.encode_tiled(pixels, **tiling),
+        lambda vae: vae.first_stage_model.per_channel_statistics.un_normalize(samples),
+        lambda vae: torch.cat([weight.flatten() for weight in vae.get_sd().values()]),
+    ]
+    return [torch.equal(use(proxy), use(vae)) for use in uses] + [isinstance(proxy, comfy.sd.VAE)]
+
+
+def decoder_noise_settings():
+    """ComfyUI-LTXVideo's decoder noise node sets these on a copy of the VAE."""
+    vae, samples = load("video"), latent([1, 2, 2, 2])
+    proxy = copy.copy(launched(vae, 2))
+    before = decode(proxy, samples)[0]
+    model = vae.first_stage_model
+    with replaced(model, "decode_timestep", 0.4), replaced(model, "decode_noise_scale", 0.3):
+        video = decode(proxy, samples)[0]
+        return [difference(video, other)["absolute"] for other in (decode(vae, samples)[0], before)]
+
+
+def offload_and_release():
+    vae, samples = load("2.3"), latent([1, 2, 2, 3])
+    proxy = launched(vae, 2)
+    crew, first = proxy.remote.crew, decode(proxy, samples)[0]
+    facts = []
+    for event in (lambda: None, crew.offload, comfy.model_management.unload_all_models):
+        event()
+        held, loads = crew.status()["models"] > 0, crew.loads
+        same = torch.equal(decode(launched(vae, 2), samples)[0], first)
+        facts.append({"held": held, "loads": crew.loads - loads, "same": same})
+    return facts
+
+
+def passes_through(name):
+    return launched(load(name), 2) is load(name)
+
+
+def refused(case):
+    """Raises what a user would see."""
+    vae = copy.copy(load("2.0"))
+    vae.patcher = vae.patcher.clone()
+    if case == "image":
+        vae = comfy.sd.VAE(sd={"pixel_space_vae": torch.tensor(1.0)})
+    elif case == "unrecorded":
+        vae.patcher.cached_patcher_init = None
+    elif case == "tiles itself":
+        vae.handles_tiling = True
+    proxy = launched(vae, 2)
+    if case == "patched later":
+        proxy.patcher.add_patches({"decoder.conv_in.conv.bias": (torch.ones(32),)})
+    conv = vae.first_stage_model.decoder.conv_in
+    with conv.register_forward_hook(lambda *_: None) if case == "hooked" else torch.no_grad():
+        proxy.decode(
+            {"audio latent": torch.zeros(1, 8, 4, 16), "thin": latent([1, 1, 1, 4])}.get(case, latent([1] * 4))
+        )

@@ -1,0 +1,25 @@
+"""Stock decoders on workers that are short of memory or out of step. These run in ComfyUI's environment."""
+
+import time
+
+import torch
+
+from ...models.comfy_ltx.vae_worker import Decoder
+
+
+class Strained(Decoder):
+    """Beside the origin, `source` may give a `limit` for rank 1, a `slow_rank`, and `chunk_bytes`."""
+
+    def __init__(self, job, source):
+        super().__init__(job, source)
+        self._source = source
+
+        def strain(module, arguments):
+            time.sleep(0.05 * (job.group.rank == source.get("slow_rank")))
+            if job.group.rank == 1 and arguments[0].numel() > source.get("limit", 2**60):
+                torch.empty(2**60, dtype=torch.uint8)
+
+        self.decoder.conv_out.register_forward_pre_hook(strain)
+
+    def _chunk_bytes(self, job):
+        return self._source.get("chunk_bytes") or super()._chunk_bytes(job)

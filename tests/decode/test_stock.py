@@ -1,0 +1,171 @@
+"""The launcher's VAE in a real ComfyUI, against the live stock result. Every limit bounds the worst pixel."""
+
+import json
+
+import pytest
+
+from support.comfy_server import PromptFailed
+from support.ltx_files import file_name
+
+pytestmark = pytest.mark.comfyui
+
+EVERYONE = [1, 2, 3, 4]
+TILES = {"tile_x": 2, "tile_y": 2, "overlap": 1, "tile_t": 2, "overlap_t": 1}
+
+
+@pytest.fixture
+def call(comfy):
+    return lambda function, **arguments: comfy.call(f"decode.stock_vaes:{function}", **arguments)
+
+
+@pytest.fixture
+def same(call):
+    """Compares decodes, and returns how the workers said they did each."""
+
+    def compare(name, shape, counts, **options):
+        results = call("compare", name=name, shape=shape, counts=counts, **options)
+        assert [result for result in results if result["absolute"] > 1e-4 or not result["same_generator"]] == []
+        return [result["how"] for result in results]
+
+    return compare
+
+
+@pytest.mark.parametrize("name", ["video", "2.0", "2.3", "coarse", "two-step"])
+def test_plain_decode_is_seamless_at_odd_sizes(same, name):
+    notes = same(name, [1, 2, 3, 5], EVERYONE)
+    assert [note.split(",")[0] for note in notes] == ["whole", "seamless", "seamless", "seamless"]
+
+
+@pytest.mark.parametrize("name", ["video", "2.3", "2.5-video-vae"])
+def test_plain_decode_of_one_frame(same, name):
+    assert all(note.startswith("seamless") for note in same(name, [1, 1, 5, 3], EVERYONE[1:]))
+
+
+@pytest.mark.parametrize("name", ["video", "coarse"])
+def test_plain_decode_of_a_batch(same, name):
+    same(name, [2, 2, 2, 3], [3])
+
+
+def test_a_volume_smaller_than_the_window_and_the_pool(same):
+    assert same("2.5-video-vae", [1, 1, 1, 2], [4]) + same("2.3", [1, 2, 1, 1], [4]) == [
+        "seamless, in 1 x 2 shares",
+        "whole, on one worker",
+    ]
+
+
+@pytest.mark.parametrize("name", ["2.0", "2.3", "causal"])
+def test_unequal_shares_stay_in_step_when_the_decoder_streams_through_time(call, name):
+    whole, chunked = (call("compare", name=name, shape=[1, 4, 2, 5], counts=[3], chunk_bytes=n)[0] for n in (0, 30_000))
+    assert chunked["borders"] > 2 * whole["borders"]
+    assert chunked["absolute"] <= 1e-4
+
+
+def test_a_norm_over_the_whole_picture_is_not_split(same):
+    assert same("group-norm", [1, 1, 2, 2], [2]) == ["whole, on one worker"]
+
+
+@pytest.mark.parametrize("name", ["video", "2.0", "2.3", "2.5-video-vae"])
+def test_tiled_decode_makes_stocks_tiles(same, name):
+    shape = [1, 3, 2, 3] if name == "2.5-video-vae" else [1, 3, 3, 4]
+    assert all(" tiles" in note for note in same(name, shape, EVERYONE, tiling=TILES))
+
+
+@pytest.mark.parametrize("name", ["video", "coarse"])
+def test_tiled_decode_of_one_frame_in_a_batch_with_remnants(same, name):
+    same(name, [2, 1, 6, 4], [3], tiling=TILES | {"tile_x": 3, "tile_y": 3})
+
+
+@pytest.mark.parametrize("name", ["video", "coarse"])
+def test_more_workers_than_tiles(same, name):
+    tiling = TILES | {"tile_x": 4, "tile_y": 9}
+    assert same(name, [1, 1, 7, 9], [4], tiling=tiling)[0].startswith("2 tiles, each seamless")
+
+
+def test_the_order_of_arrival_changes_no_bit(call):
+    assert call("arrival_orders", tiling=TILES)
+
+
+def test_planned_tiles_have_weights_that_sum_to_one_and_no_ghosts_at_joins(call):
+    results = call("planned_blends")
+    assert all(planned == made > 1 and error < 1e-6 for planned, made, error in results), results
+
+
+@pytest.mark.parametrize("tiling", [None, TILES])
+@pytest.mark.parametrize("name", ["2.0", "coarse"])
+def test_bfloat16_differs_from_stock_by_no_more_than_its_own_rounding(call, name, tiling):
+    alone, shared = call("compare", name=name, shape=[1, 2, 2, 3], counts=[1, 3], tiling=tiling, dtype="bfloat16")
+    assert shared["rounding"] > 0 and max(alone["relative"], shared["relative"]) <= shared["rounding"]
+
+
+def test_out_of_memory_retries_with_tiles_says_so_and_keeps_the_workers(call):
+    tiling = {"tile_x": 5, "tile_y": 6, "overlap": 2, "tile_t": 4, "overlap_t": 2}
+    result = call("fall_back", name="2.0", shape=[1, 2, 6, 16], limit=100_000, tiling=tiling)
+    assert "retrying with 1 x 2 x 4 tiles on 2 workers" in result["warnings"][-1]
+    assert result["absolute"] <= 1e-4 and result["restarts"] == 0
+
+
+@pytest.mark.parametrize("name", ["video", "2.5-video-vae"])
+def test_encoding_statistics_and_weights_are_stocks(call, name):
+    assert call("other_uses", name=name) == [True] * 5
+
+
+def test_noise_settings_made_after_the_launcher_apply(call):
+    to_stock, to_default = call("decoder_noise_settings")
+    assert to_stock <= 1e-4 < 1e-2 < to_default
+
+
+def test_a_repeat_loads_nothing_and_unloading_releases_the_decoder(call):
+    kept, released = {"held": True, "loads": 0, "same": True}, {"held": False, "loads": 1, "same": True}
+    assert call("offload_and_release") == [kept, kept, released]
+
+
+@pytest.mark.parametrize(("name", "said"), [("2.5-audio-vae", "is an audio VAE"), ("0.9.1", "draws noise inside")])
+def test_a_vae_that_gains_nothing_stays_stock_and_says_so(comfy, call, name, said):
+    assert call("passes_through", name=name)
+    assert said in comfy.log_tail()
+
+
+@pytest.mark.parametrize(
+    ("case", "message"),
+    [
+        ("image", "is a PixelspaceConversionVAE, not an LTX video VAE"),
+        ("unrecorded", "cannot reload this VAE"),
+        ("tiles itself", "interface has changed"),
+        ("patched later", "a patch on decoder.conv_in.conv.bias"),
+        ("hooked", "a hook on decoder.conv_in"),
+        ("audio latent", r"not one of shape \[1, 8, 4, 16\]"),
+        ("thin", "at least 2 latent cells"),
+    ],
+)
+def test_refusals_name_the_cause(call, case, message):
+    with pytest.raises(PromptFailed, match=message):
+        call("refused", case=case)
+
+
+@pytest.mark.parametrize(
+    "node",
+    [
+        {"class_type": "VAEDecode", "inputs": {}},
+        {
+            "class_type": "VAEDecodeTiled",
+            "inputs": {"tile_size": 128, "overlap": 32, "temporal_size": 16, "temporal_overlap": 8},
+        },
+    ],
+)
+def test_stock_nodes_decode_through_the_launcher(comfy, node):
+    make = {"function": "decode.stock_vaes:latent_output", "arguments": '{"shape": [1, 3, 3, 6]}'}
+    compare = {"function": "support.in_server:difference", "arguments": "{}", "a": ["ours", 0], "b": ["stock", 0]}
+    prompt = {
+        "load": {"class_type": "CheckpointLoaderSimple", "inputs": {"ckpt_name": file_name("2.3")}},
+        "launch": {
+            "class_type": "SplitreelLauncher",
+            "inputs": {"model": ["load", 0], "vae": ["load", 2], "devices": "cpu:2"},
+        },
+        "latent": {"class_type": "TestMake", "inputs": make},
+        "stock": {**node, "inputs": node["inputs"] | {"samples": ["latent", 0], "vae": ["load", 2]}},
+        "ours": {**node, "inputs": node["inputs"] | {"samples": ["latent", 0], "vae": ["launch", 1]}},
+        "compare": {"class_type": "TestCall", "inputs": compare},
+    }
+    assert json.loads(comfy.run(prompt)["compare"]["text"][0])["absolute"] <= 1e-4
+    note = comfy.call("support.in_server:status", devices="cpu:2")["notes"]["decode"]
+    assert note == ("seamless, in 1 x 2 shares" if node["class_type"] == "VAEDecode" else "4 tiles on 2 workers")

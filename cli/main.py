@@ -16,6 +16,7 @@ COMMANDS = {
     "generate": "make a video from a model's folder or Hugging Face id",
     "doctor": "check devices, links, kernels and ComfyUI, and say how to fix what is wrong",
     "bench": "run the benchmarks",
+    "worker": "serve a cluster from this host; torchrun starts it",
 }
 _INTERRUPTED = 130
 

@@ -76,7 +76,7 @@ def for_tokens(arguments: Arguments, tokens: range) -> Arguments:
 
 
 def pop_pattern(arguments: Arguments) -> Pattern:
-    """Take out the video self-attention mask, whose rows and columns span all ranks, as the bias the model would make."""
+    """Take out the video self-attention mask, which spans all ranks, as the bias that the model would make."""
     mask = arguments.pop("video_self_attention_mask", None)
     if mask is None:
         return full

@@ -37,7 +37,7 @@ def parts_changed_by(file: Path) -> set[str]:
 
 
 def apply_loras(module: Any, part: str, loras: Sequence[tuple[Path, float]]) -> None:
-    """Add adapters to `module`, a pipeline's `part`. They are separate parameters, so the mapped weights stay shared."""
+    """Add adapters to `module`, a pipeline's `part`. They are further parameters: mapped weights stay shared."""
     strengths = {}
     for index, (file, strength) in enumerate(loras):
         if part not in parts_changed_by(file):

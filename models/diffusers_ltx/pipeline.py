@@ -130,7 +130,7 @@ class LtxPipeline:
     def _resolve_second(self, first: Settings, second: Settings) -> Settings:
         if not self._has_sound or not (self._path / "latent_upsampler").is_dir():
             raise ValueError(
-                f"{self._path.name} cannot refine: that needs LTX-2 with a latent_upsampler folder. Leave the stage out."
+                f"{self._path.name} cannot refine: that needs LTX-2 with a latent_upsampler. Leave the stage out."
             )
         weight_files(self._path / "latent_upsampler")
         _loras_for("transformer", second)

@@ -65,7 +65,7 @@ class Report:
         verdict = (
             "PASSED: the workers made the same video as one process."
             if self.passed
-            else "FAILED: the workers' video differs. Run `splitreel doctor`, and try again with SPLITREEL_BACKEND=gloo."
+            else "FAILED: the workers' video differs. Run `splitreel doctor`, and try SPLITREEL_BACKEND=gloo."
         )
         return "\n".join(
             [

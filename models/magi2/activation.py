@@ -26,14 +26,14 @@ def activate(gate: Tensor, up: Tensor) -> Tensor:
 
 
 def plain_activation(gate: Tensor, up: Tensor) -> Tensor:
-    limited = gate.float().clamp(max=_LIMIT)
+    limited = gate.to(torch.float32, copy=True).clamp_(max=_LIMIT)
     result = (limited * _SLOPE).sigmoid_().mul_(limited)
-    return result.mul_(up.float().clamp(-_LIMIT, _LIMIT).add_(1)).to(gate.dtype)
+    return result.mul_(limited.copy_(up).clamp_(-_LIMIT, _LIMIT).add_(1)).to(gate.dtype)
 
 
 @functools.cache
 def choose_activation(device: torch.device, dtype: torch.dtype) -> Callable[[Tensor, Tensor], Tensor]:
-    """One kernel on a GPU, where the plain form's nine passes move more bytes than the experts' products do.
+    """One kernel on a GPU, where the plain form's ten passes move far more bytes than the experts' products do.
 
     PyTorch builds it with NVRTC, so it needs neither Triton nor a compiler. It is used only if it matches.
     """

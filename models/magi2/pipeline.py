@@ -60,7 +60,8 @@ class Magi2Pipeline:
         placed._workers = Workers(self._folder, self._config, placement)
         return placed
 
-    def check(self, settings: Settings, refine: Settings | None = None) -> None:
+    def check(self, settings: Settings, refine: Settings | None = None, decoder: str = "auto") -> None:
+        _require_decoder(decoder)
         settings = preview_settings(settings, self._config.sampling)
         second = refine and refiner_settings(refine, settings, self._config.sampling)
         self._check_preview(settings, _TYPICAL_TEXT_TOKENS, _reference_pixels(settings))
@@ -110,8 +111,7 @@ class Magi2Pipeline:
 
     def decode(self, latents: Latents, decoder: str = "auto", progress: Progress = no_progress) -> Video:
         self._require_own(latents.prompt)
-        if decoder not in ("auto", "conv"):
-            raise ValueError(f'MAGI-2 has no "{decoder}" decoder. Use auto or conv, which both mean its turbo VAE.')
+        _require_decoder(decoder)
         settings = latents.settings
         assert settings.frames and settings.height and settings.width and settings.frame_rate
         assert latents.audio is not None
@@ -146,6 +146,11 @@ class Magi2Pipeline:
         capacity = self._workers.capacity()
         capacity.check_transformer(self._config.refiner, grid_for(settings), [text_tokens] * _branches(settings))
         capacity.check_decoder(self._turbo, grid_for(settings))
+
+
+def _require_decoder(decoder: str) -> None:
+    if decoder not in ("auto", "conv"):
+        raise ValueError(f'MAGI-2 has no "{decoder}" decoder. Use auto or conv, which both mean its turbo VAE.')
 
 
 def _scales(settings: Settings) -> list[float]:

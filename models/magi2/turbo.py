@@ -54,7 +54,6 @@ class TimeWindow:
 
     latents: range
     keep: slice
-    start: int
 
 
 def plan_windows(config: TurboConfig, num_latents: int) -> list[TimeWindow]:
@@ -66,7 +65,7 @@ def plan_windows(config: TurboConfig, num_latents: int) -> list[TimeWindow]:
         start, stop = (max(FRAMES_PER_LATENT * (edge - 1) + 1, 0) for edge in (first, min(last, num_latents)))
         lead = FRAMES_PER_LATENT if first else 0
         latents = range(max(first - 1, 0), min(last + 1, edges[-1]))
-        windows.append(TimeWindow(latents, slice(lead, lead + stop - start), start))
+        windows.append(TimeWindow(latents, slice(lead, lead + stop - start)))
     return windows
 
 

@@ -1,0 +1,58 @@
+"""Running MAGI-2 with no data, as one rank of a pool that does not exist, to count memory, operations and traffic."""
+
+import math
+import weakref
+from collections import Counter
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from splitreel.parallel.group import Group
+
+
+class Meter(TorchDispatchMode):
+    """The most bytes alive at once among tensors made inside the block, and the calls and FLOPs of each operator."""
+
+    def __init__(self, device_type="cpu"):
+        super().__init__()
+        self.peak = self._alive = self.flops = 0
+        self.calls = Counter()
+        self._device_type, self._seen = device_type, weakref.WeakSet()
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        kwargs = kwargs or {}
+        result = func(*args, **kwargs)
+        name = func.overloadpacket.__name__
+        self.calls[name] += 1
+        if name in ("mm", "bmm", "addmm", "_grouped_mm"):
+            self.flops += 2 * result.numel() * args[2 if name == "addmm" else 1].shape[-2]
+        elif "scaled_dot_product" in name:
+            self.flops += 4 * math.prod(args[0].shape) * args[1].shape[2]
+        self._seen.update(self._storages((args, kwargs)))
+        for storage in self._storages(result):
+            if storage not in self._seen:
+                self._seen.add(storage)
+                self._add(storage.nbytes())
+                weakref.finalize(storage, self._add, -storage.nbytes())
+        return result
+
+    def _storages(self, tree):
+        tensors = (leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor))
+        return [tensor.untyped_storage() for tensor in tensors if tensor.device.type == self._device_type]
+
+    def _add(self, num_bytes):
+        self._alive += num_bytes
+        self.peak = max(self.peak, self._alive)
+
+
+class _NoLink:
+    name = "none"
+
+    def start(self, sends, recvs):
+        return lambda: None
+
+
+def lone_rank(size, device, rank=0):
+    """A group whose messages are counted and go nowhere."""
+    return Group(_NoLink(), range(size), rank, torch.device(device))

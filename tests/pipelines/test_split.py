@@ -35,7 +35,7 @@ GRIDS = {"even": (2, 2, 4), "prime": (1, 1, 13), "fewer tokens than ranks": (1, 
 @pytest.fixture(scope="module")
 def plain(ltx_folder):
     return functools.cache(
-        lambda family: diffusers.AutoModel.from_pretrained(ltx_folder(family) / "transformer").requires_grad_(False)
+        lambda family: diffusers.AutoModel.from_pretrained(f"{ltx_folder(family)}/transformer").requires_grad_(False)
     )
 
 

@@ -1,4 +1,4 @@
-"""Whole pipelines from saved folders (text encoder, transformer, decoder and sound) against diffusers in one process."""
+"""Whole pipelines from saved folders (text, transformer, decoder and sound) against diffusers in one process."""
 
 import functools
 

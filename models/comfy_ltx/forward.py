@@ -13,26 +13,22 @@ from ...parallel.group import take
 from ...parallel.layout import Mesh
 from ...parallel.planner import Workload
 from ...parallel.workers.messages import to_device
+from ..ltx_costs import ltx_workload
 from .split import Split
 
 
 def workload(model: Any, inputs: dict[str, Any]) -> Workload:
     video, *audio = _streams(inputs["x"])
-    width, audio_width = model.inner_dim, getattr(model, "audio_inner_dim", 0)
-    text, sounds = inputs["context"].shape[1], audio[0].shape[2] if audio else 0
-    # Self-attention's projections, the query's for text, the feed-forward, both cross-modal attentions; then the
-    # scores on text and audio, and about as much again per channel for norms and modulation as a slow pass costs.
-    token_flops = 28 * width**2 + 8 * width * audio_width + 4 * text * width + 8 * sounds * audio_width + 1500 * width
-    return Workload(
-        batch=len(video),
-        tokens=len(_kept_cells(inputs)),
+    return ltx_workload(
+        len(video),
+        len(_kept_cells(inputs)),
         heads=model.num_attention_heads,
         head_dim=model.attention_head_dim,
         blocks=len(model.transformer_blocks),
-        token_flops=token_flops,
+        text_tokens=inputs["context"].shape[1],
+        audio_width=getattr(model, "audio_inner_dim", 0),
+        audio_tokens=audio[0].shape[2] if audio else 0,
         element_size=video.element_size(),
-        replicated_flops=4 * text * (width**2 + audio_width**2) + 36 * sounds * audio_width**2,
-        can_relay=True,
     )
 
 

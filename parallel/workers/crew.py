@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import threading
 import time
-from collections import Counter
+from collections import Counter, deque
 from typing import Any
 
 from ..errors import WorkerError
@@ -30,6 +30,7 @@ class Crew:
         self.notes: dict[str, str] = {}
         self.last_error = ""
         self.starts = self.loads = self.calls = 0
+        self.recent_costs: deque[list[dict[str, Any]]] = deque(maxlen=1024)  # by call, then by rank
         self._allow_nccl = True
 
     @property

@@ -65,7 +65,7 @@ def worker_environment(devices: Sequence[Device], inherited: Mapping[str, str]) 
     same card in the caller and in every worker.
     """
     environment = dict(inherited)
-    threads = str(max(1, num_cores() // len(devices)))
+    threads = environment.get("SPLITREEL_THREADS") or str(max(1, num_cores() // len(devices)))
     environment.update(OMP_NUM_THREADS=threads, MKL_NUM_THREADS=threads, TOKENIZERS_PARALLELISM="false")
     if all(device.gpu is None for device in devices):
         environment.update(CUDA_VISIBLE_DEVICES="-1", HIP_VISIBLE_DEVICES="-1")

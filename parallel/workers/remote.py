@@ -106,6 +106,7 @@ class Remote:
             crew.note("kernel", " and ".join(replies[0]["kernels"]))
         self.results = [reply["result"] for reply in replies]
         self.costs = [reply["cost"] for reply in replies]
+        crew.recent_costs.append(self.costs)
 
     def _make_room(self, working_bytes: int) -> None:
         gpus, arriving = self.crew.team.gpus, self._key not in self.crew.on_device

@@ -1,0 +1,195 @@
+"""Timing contenders against a baseline in one run, by turns, so that a noisy machine slows all alike."""
+
+from __future__ import annotations
+
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+
+from ..parallel import memory
+from ..parallel.workers import crews
+from ..parallel.workers.devices import num_cores
+from ..parallel.workers.messages import map_leaves
+from ..parallel.workers.placement import Placement
+
+# Work of the kind that a worker does, because two cores may share their arithmetic units, caches and power budget.
+_NEIGHBOUR = """
+import os, sys, threading, torch
+def listen():
+    while order := sys.stdin.buffer.read(1):
+        wanted.set() if order == b"+" else wanted.clear()
+    os._exit(0)
+wanted, q = threading.Event(), torch.randn(1, 2, 2048, 32)
+torch.set_num_threads(int(sys.argv[1]))
+threading.Thread(target=listen).start()
+print(flush=True)
+while wanted.wait():
+    torch.nn.functional.scaled_dot_product_attention(q, q, q)
+"""
+
+
+@dataclass(frozen=True)
+class Settings:
+    devices: str = "auto"
+    repeats: int = 5
+    only: str = ""  # a part of the names of the jobs to run
+    throttle: float | None = None  # Mbit/s, where the process has been put on a throttled link
+    folder: Path = Path()  # for a benchmark's files; removed afterwards
+
+    def placement(self, **options: str) -> Placement:
+        return Placement(self.devices, **options)
+
+    def one_worker(self, **options: str) -> Placement:
+        return Placement("cpu:1" if self.device.type == "cpu" else str(self.device), **options)
+
+    @property
+    def workers(self) -> int:
+        return self.placement().team().size
+
+    @property
+    def device(self) -> torch.device:
+        """Where the baseline runs: on the first worker's device."""
+        return torch.device(str(self.placement().team().local[0]))
+
+    @property
+    def threads(self) -> int:
+        """Of each worker, and of the baseline."""
+        return max(1, num_cores() // len(self.placement().team().local))
+
+    def wants(self, job: str) -> bool:
+        return self.only.lower() in job.lower()
+
+
+@dataclass(frozen=True)
+class Contender:
+    name: str
+    run: Callable[[], Any]  # returns tensors, in lists or dicts if need be, or None if it cannot be compared
+    placement: Placement | None = None  # of the Splitreel workers that it uses, whose costs are then reported
+    processes: int = 1  # that compute at once, where they are not Splitreel's
+
+
+@dataclass
+class Row:
+    job: str
+    contender: str
+    seconds: float  # the median
+    speedup: float  # the median of each round's ratio to the baseline
+    spread: tuple[float, float]  # the lowest and the highest such ratio
+    error: float | None  # the largest absolute difference from the baseline's result
+    # Per worker, for the last round: compute_seconds, wait_seconds, collectives, bytes_sent and peak_bytes.
+    workers: list[dict[str, float]] = field(default_factory=list)
+    link_bytes: int | None = None  # that the system counted on a throttled link in the last round
+    note: str = ""
+
+
+def race(settings: Settings, job: str, baseline: Contender, *others: Contender, repeats: int = 0) -> list[Row]:
+    """A row for the baseline and one for each other contender. An untimed first round loads and compares.
+
+    On CPUs, the cores that a contender leaves free are kept busy, so the limit for N workers is N.
+    """
+    contenders = [baseline, *others]
+    with _neighbour(settings) as keep_busy:
+        expected = baseline.run()
+        errors = [None, *(difference(contender.run(), expected) for contender in others)]
+        del expected
+        times: list[list[float]] = [[] for _ in contenders]
+        rows = [Row(job, each.name, 0, 1, (1, 1), error) for each, error in zip(contenders, errors, strict=True)]
+        for number in range(repeats or settings.repeats):
+            order = range(len(contenders))
+            for index in reversed(order) if number % 2 else order:
+                contender = contenders[index]
+                width = contender.placement.team().size if contender.placement else contender.processes
+                with keep_busy(width < settings.workers):
+                    times[index].append(_time(settings, contender, rows[index]))
+    for row, own in zip(rows, times, strict=True):
+        ratios = [first / mine for first, mine in zip(times[0], own, strict=True)]
+        row.seconds, row.speedup = statistics.median(own), statistics.median(ratios)
+        row.spread = (min(ratios), max(ratios))
+    return rows
+
+
+def difference(result: Any, expected: Any) -> float | None:
+    if result is None or expected is None:
+        return None
+    pairs = zip(_tensors(result), _tensors(expected), strict=True)
+    return max((a.cpu().float() - b.cpu().float()).abs().nan_to_num(torch.inf).max().item() for a, b in pairs)
+
+
+def _tensors(value: Any) -> list[torch.Tensor]:
+    found: list[torch.Tensor] = []
+    map_leaves(value, lambda leaf: found.append(leaf) if isinstance(leaf, torch.Tensor) else None)
+    return found
+
+
+def _time(settings: Settings, contender: Contender, row: Row) -> float:
+    crew = crews.crew_for(contender.placement.team()) if contender.placement else None
+    if crew:
+        crew.recent_costs.clear()
+    memory.reset_peak(settings.device)
+    sent, start = _loopback_bytes(), time.perf_counter()
+    contender.run()
+    if settings.device.type == "cuda":
+        torch.cuda.synchronize(settings.device)
+    seconds = time.perf_counter() - start
+    row.link_bytes = _loopback_bytes() - sent if settings.throttle else None
+    if crew:
+        row.workers = [_total(calls) for calls in zip(*crew.recent_costs, strict=True)]
+        row.note = crew.notes.get("layout", "")
+    return seconds
+
+
+def _total(calls: Sequence[dict[str, Any]]) -> dict[str, float]:
+    waited = sum(call["wait_seconds"] for call in calls)
+    return {
+        "compute_seconds": sum(call["seconds"] for call in calls) - waited,
+        "wait_seconds": waited,
+        "collectives": sum(sum(call["collectives"].values()) for call in calls),
+        "bytes_sent": sum(sum(call["bytes_sent"].values()) for call in calls),
+        "peak_bytes": max(call["peak_bytes"] for call in calls),
+    }
+
+
+def _loopback_bytes() -> int:
+    counters = psutil.net_io_counters(pernic=True).get("lo")
+    return counters.bytes_sent if counters else 0
+
+
+@contextmanager
+def _neighbour(settings: Settings) -> Iterator[Callable[[bool], Any]]:
+    spare = num_cores() - settings.threads if settings.device.type == "cpu" else 0
+    process = None
+    if spare:
+        process = subprocess.Popen(
+            [sys.executable, "-c", _NEIGHBOUR, str(spare)], 0, stdin=subprocess.PIPE, stdout=subprocess.PIPE
+        )
+        assert process.stdout is not None
+        if not process.stdout.readline():
+            raise RuntimeError("The process that keeps the other cores busy did not start.")
+
+    @contextmanager
+    def keep_busy(wanted: bool) -> Iterator[None]:
+        orders = process.stdin if process and wanted else None
+        if orders:
+            orders.write(b"+")
+        try:
+            yield
+        finally:
+            if orders:
+                orders.write(b"-")
+                time.sleep(0.05)  # for its last piece of work
+
+    try:
+        yield keep_busy
+    finally:
+        if process:
+            process.kill()
+            process.communicate(timeout=10)

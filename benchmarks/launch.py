@@ -1,0 +1,53 @@
+"""Running a benchmark in a process of its own: under ComfyUI's interpreter, or on a throttled link, where needed."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from ..models.comfy_ltx.host import find_installation
+from .harness import Row, Settings
+
+# By name: whether it needs ComfyUI. Each is a module beside this one, with `run(settings) -> list[Row]`.
+BENCHMARKS = {"sampling": True, "decode_stock": True, "pipelines": False, "decode_pipelines": False, "magi2": False}
+_MOST_SECONDS = 2 * 3600
+# The bucket holds two of loopback's packets, and the queue is long enough that none is dropped.
+_THROTTLE = 'ip link set lo up && tc qdisc add dev lo root tbf rate "$0" burst 128kb latency 2s && exec "$@"'
+
+
+def run_benchmark(name: str, settings: Settings) -> list[Row]:
+    python = sys.executable
+    if BENCHMARKS[name]:
+        installation = find_installation()
+        if installation is None:
+            raise ValueError(f"The benchmark {name} needs ComfyUI. Set COMFYUI_DIR and COMFYUI_PYTHON.")
+        python = str(installation.python)
+    environment = dict(os.environ)
+    if settings.throttle:  # GPUs would otherwise talk past the loopback device
+        environment.update(NCCL_P2P_DISABLE="1", NCCL_SHM_DISABLE="1")
+    with tempfile.TemporaryDirectory(prefix="splitreel-bench-") as folder:
+        fields = json.dumps(dataclasses.asdict(settings) | {"folder": folder})
+        command = [*_on_link(settings.throttle), python, str(Path(__file__).with_name("boot.py")), name, fields]
+        try:
+            code = subprocess.run(command, cwd=folder, env=environment, stdout=2, timeout=_MOST_SECONDS).returncode
+        except subprocess.TimeoutExpired:
+            raise RuntimeError(f"The benchmark {name} did not end within {_MOST_SECONDS} s.") from None
+        if code:
+            raise RuntimeError(f"The benchmark {name} ended with code {code}; its output is above.")
+        return [Row(**row) for row in json.loads(Path(folder, "rows.json").read_text())]
+
+
+def _on_link(megabits: float | None) -> list[str]:
+    """The command prefix for a private network namespace. The machine's own loopback is never touched."""
+    if not megabits:
+        return []
+    if sys.platform != "linux" or not all(map(shutil.which, ("unshare", "ip", "tc"))):
+        raise ValueError("--throttle needs Linux with unshare, ip and tc (the packages util-linux and iproute2).")
+    as_root = [] if os.geteuid() == 0 else ["--user", "--map-root-user"]
+    return ["unshare", *as_root, "--net", "sh", "-c", _THROTTLE, f"{megabits:g}mbit"]

@@ -8,21 +8,6 @@ import os
 import sys
 
 
-def _end_with(parent_id: int) -> None:
-    """Polling, because Linux's parent-death signal fires when the starting thread ends, and Windows has none."""
-    import time
-
-    import psutil
-
-    try:
-        parent = psutil.Process(parent_id)
-        while parent.is_running() and parent.status() != psutil.STATUS_ZOMBIE:
-            time.sleep(0.5)
-    except psutil.NoSuchProcess:
-        pass
-    os._exit(0)
-
-
 def _main() -> None:
     here = os.path.dirname(os.path.realpath(__file__))
     sys.path[:] = [entry for entry in sys.path if os.path.realpath(entry) != here]
@@ -30,16 +15,15 @@ def _main() -> None:
     import importlib.util
     import json
     import signal
-    import threading
 
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl+C is for the caller, which cancels the job
     settings = json.loads(sys.stdin.buffer.readline())
-    threading.Thread(target=_end_with, args=(settings.pop("parent"),), daemon=True).start()
     root = os.path.dirname(os.path.dirname(here))
     spec = importlib.util.spec_from_file_location("splitreel", os.path.join(root, "__init__.py"))
     assert spec is not None and spec.loader is not None
     sys.modules["splitreel"] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(sys.modules["splitreel"])
+    importlib.import_module("splitreel.parallel.workers.lifeline").end_with(settings.pop("parent"))
     importlib.import_module("splitreel.parallel.workers.worker").serve_locally(**settings)
 
 

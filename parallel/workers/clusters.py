@@ -11,7 +11,7 @@ from typing import Any
 from .devices import MAX_WORKERS
 
 FORMAT_VERSION = 1
-_DEFAULT_PORT = 29650
+DEFAULT_PORT = 29650
 
 
 @dataclass(frozen=True)
@@ -71,7 +71,7 @@ def _cluster(name: str, fields: Any) -> Cluster:
         address = None
     if address is None or address.is_unspecified:
         raise ValueError(f'"address" must be this host\'s own IPv4 address, not {json.dumps(fields.get("address"))}')
-    port, devices, hosts = fields.get("port", _DEFAULT_PORT), fields.get("devices", "auto"), fields.get("hosts")
+    port, devices, hosts = fields.get("port", DEFAULT_PORT), fields.get("devices", "auto"), fields.get("hosts")
     if type(port) is not int or not 1 <= port <= 65535:
         raise ValueError(f'"port" must be a number from 1 to 65535, not {json.dumps(port)}')
     if not isinstance(devices, str):

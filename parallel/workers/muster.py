@@ -39,6 +39,7 @@ def roster(team: Team) -> list[Member]:
 def muster(team: Team, members: list[Member], deadlines: Deadlines, poll: Callable[[], None]) -> None:
     """Give every member a channel. `poll` may raise to give up; the caller then ends the members."""
     token, start = secrets.token_hex(16), time.monotonic()
+    strangers: set[str] = set()
     with ExitStack() as stack:
         local, address = listen_locally()
         listeners = [stack.enter_context(local)]
@@ -48,17 +49,20 @@ def muster(team: Team, members: list[Member], deadlines: Deadlines, poll: Callab
             member.process = _spawn(team, address, token, member.rank, device.gpu)
         while absent := [member for member in members if member.channel is None]:
             poll()
-            _check_absent(absent, team, deadlines, time.monotonic() - start)
+            _check_absent(absent, team, deadlines, time.monotonic() - start, strangers)
             for listener in select.select(listeners, [], [], 0.05)[0]:
                 channel, hello = _greet(listener)
                 try:
                     member = _local(hello, token, members) if listener is local else _visitor(hello, members)
-                except WorkerError:
-                    channel.close()
+                except WorkerError as error:
+                    _turn_away(channel, str(error))
                     raise
                 if member is None:
-                    channel.close()
+                    strangers.add(str(hello.get("host", ""))[:40])
+                    _turn_away(channel, "the cluster that is starting has no host of this name. Check --name.")
                     continue
+                if member.process is None:
+                    channel.send({"op": "welcome"})
                 if member.channel:  # a host whose workers restarted while we waited for another
                     member.channel.close()
                 member.channel = channel
@@ -93,7 +97,7 @@ def _listen_for_hosts(cluster: Cluster) -> socket.socket:
         ) from None
 
 
-def _check_absent(absent: list[Member], team: Team, deadlines: Deadlines, elapsed: float) -> None:
+def _check_absent(absent: list[Member], team: Team, deadlines: Deadlines, elapsed: float, strangers: set[str]) -> None:
     for member in absent:
         if member.process and member.process.poll() is not None:
             cause, advice = member.how_it_ended()
@@ -103,9 +107,10 @@ def _check_absent(absent: list[Member], team: Team, deadlines: Deadlines, elapse
             raise WorkerError(str(member), cause, "On a slow disk, raise SPLITREEL_START_SECONDS.")
         if team.cluster and not member.process and elapsed > deadlines.hosts:
             missing = sum(other.host == member.host for other in absent)
+            others = f" (though {', '.join(sorted(strangers - {''}))} tried to)" if strangers - {""} else ""
             raise WorkerError(
                 f"cluster {team.cluster.name}",
-                f"{missing} worker(s) of the host {member.host} did not join within {deadlines.hosts:g} s",
+                f"{missing} worker(s) of the host {member.host} did not join within {deadlines.hosts:g} s{others}",
                 f"Check that its torchrun command is running with --name {member.host}, "
                 f"and that it can reach {team.cluster.address}:{team.cluster.port}.",
             )
@@ -120,6 +125,11 @@ def _greet(listener: socket.socket) -> tuple[Channel, dict[str, Any]]:
         hello = None
     channel.socket.settimeout(None)
     return channel, hello if isinstance(hello, dict) else {}
+
+
+def _turn_away(channel: Channel, why: str) -> None:
+    channel.send({"op": "refused", "why": why})
+    channel.close(flush_seconds=1)
 
 
 def _local(hello: dict[str, Any], token: str, members: list[Member]) -> Member | None:

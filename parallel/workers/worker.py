@@ -17,7 +17,7 @@ import traceback
 import types
 from collections.abc import Callable, Mapping
 from datetime import timedelta
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
@@ -75,7 +75,7 @@ class Worker:
         self._state, self._job_id = "starting", -1
         _open_plugins()
 
-    def serve(self) -> None:
+    def serve(self) -> NoReturn:
         threading.Thread(target=self._listen, name="splitreel-listen", daemon=True).start()
         threading.Thread(target=self._beat, name="splitreel-beat", daemon=True).start()
         while True:

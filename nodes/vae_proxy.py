@@ -6,7 +6,6 @@ All else is the loader's own, so encoding, the latent statistics and saving work
 from __future__ import annotations
 
 import logging
-import math
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from typing import Any
@@ -18,7 +17,8 @@ import torch
 
 from ..models.comfy_ltx import host, seam, source, vae_plan
 from ..parallel.decode.fallback import OVERLAP, Tiling, whole_or_tiled
-from ..parallel.decode.pieces import decoded, require_latent
+from ..parallel.decode.pieces import decoded, most_workers, require_latent
+from ..parallel.decode.schedule import Footprint
 from ..parallel.workers.placement import Placement
 from ..parallel.workers.remote import Remote
 
@@ -73,7 +73,7 @@ class LaunchedVAE(comfy.sd.VAE):
             sizes = {"tile_t": frames, "tile_x": height, "tile_y": width, "overlap": (OVERLAP,) * 3}
             return self._tiled(lambda vae: vae.decode_tiled_3d(samples_in, **sizes))
 
-        return whole_or_tiled(attempt, tuple(samples_in.shape[2:]), self.remote.size).movedim(1, -1)
+        return whole_or_tiled(attempt, tuple(samples_in.shape[2:]), most_workers(self.remote)).movedim(1, -1)
 
     def decode_tiled(self, samples: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
         """Stock's tiles, blended by stock's own loop as they arrive."""
@@ -107,10 +107,11 @@ class LaunchedVAE(comfy.sd.VAE):
         self, latents: list[torch.Tensor], options: dict[str, Any]
     ) -> AbstractContextManager[Iterator[torch.Tensor]]:
         pieces, first = vae_plan.pieces_for(self, latents, options), latents[0]
-        per_position = self.memory_used_decode(first.shape, self.vae_dtype) * len(first)
-        per_position /= pieces[0].frames * math.prod(pieces[0].size)
+        working_bytes = self.memory_used_decode(first.shape, self.vae_dtype) * len(first) / pieces[0].cells
+        pixel_values = self.output_channels * self.spacial_compression_decode() ** 2
+        footprint = Footprint(working_bytes, pixel_values, self.vae_dtype.itemsize)
         layers = seam.layers_of(self.first_stage_model.decoder)
-        return decoded(self.remote, layers, pieces, per_position, self.vae_output_dtype())
+        return decoded(self.remote, layers, pieces, footprint, self.vae_output_dtype())
 
     def _check(self, latent: torch.Tensor) -> None:
         _refuse_changes(self)  # a node after the launcher may have made some

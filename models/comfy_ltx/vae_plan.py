@@ -41,7 +41,7 @@ def pieces_for(vae: Any, latents: list[torch.Tensor], options: dict[str, Any]) -
             if key not in drawn:
                 drawn[key] = _draw(shape, latent, generator)
             noise = [drawn[key]]
-        pieces.append(Piece((height, width), frames, latent.cpu(), noise, settings))
+        pieces.append(Piece((height, width), batch * frames, latent.cpu(), noise, settings))
 
     model = copy.copy(vae.first_stage_model)
     vars(model)["decoder"] = note

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ...parallel.decode.pieces import Part, serve_pieces
+from ...parallel.decode.pieces import Part, serve_pieces, taking_part
 from ...parallel.decode.resident import DecoderResident
 from ...parallel.hooks import replaced
 from ...parallel.workers.messages import to_device
@@ -32,6 +32,10 @@ class Decoder(DecoderResident):
             self.hold(source.reload(job, origin).model.decoder, origin["dtype"])
 
     def decode(self, job: Job, plan: dict[str, Any]) -> None:
+        if team_job := taking_part(job, plan):
+            self._decode(team_job, plan)
+
+    def _decode(self, job: Job, plan: dict[str, Any]) -> None:
         self.arrive(job, plan["working_bytes"])
         decoder, layers = self.decoder, seam.layers_of(self.decoder)
         in_chunks = plan["shared"] and not seam.is_diffusion(decoder)

@@ -10,7 +10,8 @@ from typing import Any
 import torch
 
 from ...parallel.decode.fallback import Tiling, whole_or_tiled
-from ...parallel.decode.pieces import decoded, require_latent
+from ...parallel.decode.pieces import decoded, most_workers, require_latent
+from ...parallel.decode.schedule import Footprint
 from ...parallel.files import FileRef
 from ...parallel.workers.placement import Placement
 from ...parallel.workers.remote import Remote
@@ -73,7 +74,7 @@ class DecodeHandle:
             return self._decode(remote, _tile_settings(model, tiling) if tiling else {}, z, args, kwargs)
 
         # diffusers' convolutional VAEs repeat a frame at the first join in time, so they are cut in space only.
-        return whole_or_tiled(attempt, tuple(z.shape[2:]), remote.size, split_time=is_diffusion(model.decoder))
+        return whole_or_tiled(attempt, tuple(z.shape[2:]), most_workers(remote), split_time=is_diffusion(model.decoder))
 
     def _decode(self, remote: Remote, settings: dict[str, Any], z: torch.Tensor, args: Any, kwargs: Any) -> Any:
         model, decoder = self._model, self._model.decoder
@@ -87,8 +88,9 @@ class DecodeHandle:
         layers = layers_of(decoder, LATE) if whole else layers_of(decoder)
         down, across = layers.levels[-1].scale
         width = decoder.context_channels if is_diffusion(decoder) else decoder.conv_out.in_channels
-        per_position = _LIVE_TENSORS * len(z) * down * across * width * z.element_size()
-        with decoded(remote, layers, pieces, per_position, weights=self._weights(), whole=whole) as outputs:
+        pixel_values = model.config.out_channels * down * across * model.config.patch_size**2
+        footprint = Footprint(_LIVE_TENSORS * down * across * width * z.element_size(), pixel_values, z.element_size())
+        with decoded(remote, layers, pieces, footprint, weights=self._weights(), whole=whole) as outputs:
             stand_in.outputs = self._counted(outputs, len(pieces))
             result = type(model).decode(twin, z, *args, **kwargs)
         # Tiles are blended in host memory, which leaves a shared GPU to the workers until they have finished.

@@ -35,7 +35,7 @@ class StandIn:
         size = latent.shape[3], latent.shape[4]
         frames = (latent.shape[2] - 1) * self._model.temporal_compression_ratio + 1
         noise = [tensor.cpu() for tensor in self._draw(latent, frames, kwargs.pop("generator", None))]
-        return self._note(Piece(size, frames, latent, noise, {"args": args, "kwargs": kwargs}))
+        return self._note(Piece(size, len(latent) * frames, latent, noise, {"args": args, "kwargs": kwargs}))
 
     def _draw(self, latent: torch.Tensor, frames: int, generator: Any) -> list[torch.Tensor]:
         """LTX-Video 0.9.1 adds a plane of noise from the global generator after each convolution of some blocks."""
@@ -91,7 +91,7 @@ class DiffusionStandIn(StandIn):
             return next(self.outputs)
         options = {"box": self._tile.box, "stage_4": self._stage_4, "steps": steps}
         size = self._tile.shape[2], self._tile.shape[3]
-        return self._note(Piece(size, context.shape[1], None, [noise.cpu()], options))
+        return self._note(Piece(size, len(context) * context.shape[1], None, [noise.cpu()], options))
 
     def _draw(self, latent: torch.Tensor, frames: int, generator: Any) -> list[torch.Tensor]:
         _, height, width = self._late_grid(self._early_grid(latent), self._least_video())

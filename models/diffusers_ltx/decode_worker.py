@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import diffusers
 import torch
 
 from ...parallel.decode.borders import Borders
-from ...parallel.decode.pieces import Part, serve_pieces
+from ...parallel.decode.pieces import Part, serve_pieces, taking_part
 from ...parallel.decode.resident import DecoderResident
-from ...parallel.decode.shares import Shares
+from ...parallel.decode.schedule import Extent, Footprint, Schedule, worth_gathering
 from ...parallel.decode.tiles import DoesNotFit, report_no_room
 from ...parallel.workers.messages import to_device
 from ...parallel.workers.resident import Job
@@ -40,10 +41,14 @@ class Decoder(DecoderResident):
         self, job: Job, plan: dict[str, Any], weights: dict[str, torch.Tensor] | None, whole: dict[str, Any] | None
     ) -> None:
         """`whole` has the `latent` of a tiled diffusion decode, and the `shape` of what its early stages return."""
-        decoder = self.decoder
         if weights is not None and weights is not self.weights:
             self.weights = weights
             self.offload()
+        if team_job := taking_part(job, plan):
+            self._decode(team_job, plan, whole)
+
+    def _decode(self, job: Job, plan: dict[str, Any], whole: dict[str, Any] | None) -> None:
+        decoder = self.decoder
         self.arrive(job, plan["working_bytes"])
         if whole is None:
             serve_pieces(job, layers_of(decoder), plan, lambda part: self._forward(job, part))
@@ -60,16 +65,23 @@ class Decoder(DecoderResident):
         return self.decoder(part.volume, *options["args"], **options["kwargs"])
 
     def _early_stages(self, job: Job, latent: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
-        """[B, T, C, H, W] on every rank. All share the work, or it would be the serial part of the decode."""
+        """[B, T, C, H, W] on every rank. All share the work if the link allows, or it would be a serial part."""
         layers = layers_of(self.decoder, EARLY)
-        shares = Shares.best(layers.levels, (latent.shape[3], latent.shape[4]), layers.most_sharers(job.group.size))
+        extent = Extent((latent.shape[3], latent.shape[4]), shape[0] * shape[1])
+        schedule = Schedule.shared(layers, [extent], layers.most_sharers(job.group.size))
+        footprint = Footprint(0, math.prod(shape) // extent.cells, latent.element_size())
+        (shares,) = schedule.shares
         borders = Borders(job, layers, shares)
 
-        def compute() -> torch.Tensor:
-            held = shares.held_part(job.group.rank, latent).to(job.device)
-            return self.decoder.forward_stages_1_to_3(held).movedim(-1, 2)
+        def stages(volume: torch.Tensor) -> torch.Tensor:
+            return self.decoder.forward_stages_1_to_3(volume.to(job.device)).movedim(-1, 2)
 
-        return borders.gather(borders.run(compute), shape, latent.dtype)
+        if shares.count == 1 or (
+            job.layout == "auto" and not worth_gathering(layers, schedule, footprint, job.machine)
+        ):
+            return borders.repeat(lambda: stages(latent))
+        share = borders.run(lambda: stages(shares.held_part(job.group.rank, latent)))
+        return borders.gather(share, shape, latent.dtype)
 
     def _late_stages(self, features: torch.Tensor, part: Part) -> torch.Tensor:
         frames, rows, cols = part.options["box"]

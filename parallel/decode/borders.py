@@ -48,6 +48,13 @@ class Borders:
         self._roll_call(_DONE)
         return self._shares.without_border(self._rank, output)
 
+    def repeat(self, decode: Callable[[], torch.Tensor]) -> torch.Tensor:
+        """In place of `run` and `gather`: every rank decodes the whole volume. Memory still runs out for all or none."""
+        with self._all_or_none():
+            output = decode()
+        self._roll_call(_DONE)
+        return output
+
     def gather(self, share: torch.Tensor | None, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
         """The whole volume, of `shape` [..., H, W], on every rank, from what `run` returned."""
         group, shares = self._job.group, self._shares

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import logging
+import math
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 from torch import nn
 
@@ -16,10 +18,15 @@ _ORDINARY = {"Conv3d", "Dropout", "Identity", "LayerNorm", "Linear", "ModuleList
 
 @dataclass(frozen=True)
 class Level:
-    """A run of layers at one spatial resolution. Pairs are (height, width)."""
+    """A run of layers at one spatial resolution. Pairs are (height, width).
+
+    `flops` is its windows' work, and `values` what they read, for one of its positions and one frame of the output.
+    """
 
     scale: tuple[int, int] = (1, 1)
     window: tuple[int, int] = (1, 1)
+    flops: float = 0.0
+    values: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -45,16 +52,24 @@ class Layers:
         """
         levels = [Level()]
         mixers, upsamplers = {}, {}
-        for module in _children_first(modules):
-            window, stride = _sideways(module, "kernel_size"), _sideways(module, "stride")
+        everything = list(_children_first(modules))
+        for module in everything:
+            window, stride = _window(module), _triple(module, "stride")
             last = levels[-1]
-            if window and not any(_sideways(child, "kernel_size") for child in module.children()):
-                levels[-1] = Level(last.scale, (max(last.window[0], window[0]), max(last.window[1], window[1])))
+            if window and not any(_window(child) for child in module.children()):
+                widest = max(last.window[0], window[0]), max(last.window[1], window[1])
+                flops, values = _work(module)
+                levels[-1] = Level(last.scale, widest, last.flops + flops, last.values + values)
                 mixers[module] = len(levels) - 1
             elif stride and not hasattr(module, "kernel_size"):
-                levels.append(Level((last.scale[0] * stride[0], last.scale[1] * stride[1])))
-                upsamplers[module] = len(levels) - 1
-        unknown = {type(module).__name__ for module in _children_first(modules)} - _ORDINARY - set(known)
+                # All that came before ran on fewer frames.
+                levels = [
+                    replace(each, flops=each.flops / stride[0], values=each.values / stride[0]) for each in levels
+                ]
+                if stride[1:] != (1, 1):
+                    levels.append(Level((last.scale[0] * stride[1], last.scale[1] * stride[2])))
+                    upsamplers[module] = len(levels) - 1
+        unknown = {type(module).__name__ for module in everything} - _ORDINARY - set(known)
         return cls(dims, tuple(levels), mixers, upsamplers, tuple(sorted(unknown)))
 
     def most_sharers(self, num_workers: int) -> int:
@@ -80,12 +95,26 @@ class Layers:
         return max(self.upsamplers.get(part, self.mixers.get(part, 0)) for part in module.modules())
 
 
-def _sideways(module: nn.Module, name: str) -> tuple[int, int] | None:
-    """The height and width of a (time, height, width) attribute, unless both are 1."""
-    value = getattr(module, name, None)
-    if isinstance(value, (tuple, list)) and len(value) == 3 and (value[1], value[2]) != (1, 1):
-        return value[1], value[2]
-    return None
+def _work(mixer: Any) -> tuple[int, int]:
+    """The operations and the input channels at one position of a convolution or a windowed attention."""
+    window = math.prod(mixer.kernel_size)
+    if hasattr(mixer, "in_channels"):
+        return 2 * window * mixer.in_channels * mixer.out_channels, mixer.in_channels
+    width = min(part.in_features for part in mixer.modules() if hasattr(part, "in_features"))
+    # Scores and their sum, four projections, and the feed-forward layer that follows: 16 x width^2 weights in all.
+    return 4 * window * width + 32 * width**2, width
+
+
+def _window(module: nn.Module) -> tuple[int, ...] | None:
+    """The height and width of a kernel, unless both are 1."""
+    kernel = _triple(module, "kernel_size")
+    return kernel[1:] if kernel and kernel[1:] != (1, 1) else None
+
+
+def _triple(module: nn.Module, name: str) -> tuple[int, ...] | None:
+    """An attribute that is (time, height, width)."""
+    value = vars(module).get(name)
+    return tuple(value) if isinstance(value, (tuple, list)) and len(value) == 3 else None
 
 
 def _children_first(modules: Iterable[nn.Module]) -> Iterator[nn.Module]:

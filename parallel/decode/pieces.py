@@ -7,37 +7,36 @@ piece and exchange its borders. The values are the same either way.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
 import torch
 
+from ..planner import Machine
 from ..workers.remote import PerRank, Remote
 from ..workers.resident import Job
 from .borders import Borders
 from .layers import Layers
 from .noise import given_noise
+from .schedule import Extent, Footprint, Schedule, all_workers, fastest
 from .shares import Shares
-from .tiles import DoesNotFit, assign, in_order, report_no_room, run_tiles
+from .tiles import DoesNotFit, in_order, report_no_room, run_tiles
 
-# Sharing a piece must gain this much to be worth a wait for the other ranks at every layer.
-_SHARING_COST = 1.1
+# Of a device, beside the decoder's weights and whatever cannot be offloaded.
+_USABLE_MEMORY = 0.8
 
 
 @dataclass(frozen=True)
-class Piece:
-    """`size` is the input's (height, width), and `frames` the output's length.
+class Piece(Extent):
+    """One call of the decoder.
 
     `volume` [..., H, W] is the input, or None if the workers derive it from `options`. `noise` answers the decoder's
     draws in order; each tensor is [..., H, W] at some multiple of `size`.
     """
 
-    size: tuple[int, int]
-    frames: int
     volume: torch.Tensor | None
     noise: Sequence[torch.Tensor] = ()
     options: dict[str, Any] = field(default_factory=dict)
@@ -62,47 +61,56 @@ def require_latent(latent: torch.Tensor, channels: int) -> None:
         )
 
 
+def most_workers(remote: Remote) -> int:
+    """That the user's layout lets a decode use."""
+    return 1 if remote.placement.layout == "single" else remote.size
+
+
 @contextmanager
 def decoded(
     remote: Remote,
     layers: Layers,
     pieces: Sequence[Piece],
-    bytes_per_position: float,
+    footprint: Footprint,
     dtype: torch.dtype | None = None,
     **arguments: Any,
 ) -> Iterator[Iterator[torch.Tensor]]:
     """The outputs of `pieces`, in order, on the CPU, from the resident's `decode(job, plan, **arguments)`.
 
-    `bytes_per_position` estimates a worker's memory per output frame and input position. Leaving early cancels.
+    Leaving early cancels.
     """
     layers.require_size(piece.size for piece in pieces)
-    costs = [piece.frames * math.prod(piece.size) for piece in pieces]
-    owners = assign(costs, remote.size)
-    sharers = layers.most_sharers(remote.size)
-    best = {size: Shares.best(layers.levels, size, sharers) for size in {piece.size for piece in pieces}}
-    shares = [best[piece.size] for piece in pieces]
-    busiest = max(sum(c for c, owner in zip(costs, owners, strict=True) if owner == rank) for rank in set(owners))
-    loads = [cost * each.load for cost, each in zip(costs, shares, strict=True)]
-    shared = sum(loads) * _SHARING_COST < busiest
-    if not shared:
-        shares, loads = [Shares(layers.levels, piece.size, (1, 1)) for piece in pieces], list(costs)
-    working_bytes = int(max(loads) * bytes_per_position)
-    common = {"shared": shared, "costs": costs, "working_bytes": working_bytes}
-    plans = []
-    for rank in range(remote.size):
-        indices = [rank if shared else 0 if owner == rank else None for owner in owners]
-        plans.append(common | _parts_of(pieces, shares, indices))
+    if remote.placement.layout == "auto" and remote.size > 1:
+        schedule = fastest(layers, pieces, footprint, *_measured(remote))
+    else:
+        schedule = all_workers(layers, pieces, most_workers(remote))
+    working_bytes = int(schedule.most_cells * footprint.working_bytes)
+    common = {
+        "workers": schedule.workers,
+        "shared": schedule.is_shared,
+        "costs": [piece.cells for piece in pieces],
+        "working_bytes": working_bytes,
+        "note": _describe(schedule, remote.size),
+    }
+    plans = [common | _parts_of(pieces, schedule, rank) for rank in range(remote.size)]
     with closing(remote.stream("decode", {"plan": PerRank(plans), **arguments}, working_bytes=working_bytes)) as stream:
         del plans
         tiles = in_order(stream)
-        outputs = (_join(tiles, each, dtype) for each in shares)
+        outputs = (_join(tiles, each, dtype) for each in schedule.shares)
         yield outputs
         if next(outputs, None) is not None or next(tiles, None) is not None:
             raise RuntimeError("The tiling loop asked for fewer tiles than it had planned. Please report this.")
 
 
+def taking_part(job: Job, plan: dict[str, Any]) -> Job | None:
+    """On a worker: `job` among the ranks that `plan` uses, or None if this is not one of them."""
+    job.note("decode", plan["note"])
+    job.idle = job.group.rank >= plan["workers"]
+    return None if job.idle else replace(job, group=job.group.subgroup(range(plan["workers"])))
+
+
 def serve_pieces(job: Job, layers: Layers, plan: dict[str, Any], decode: Callable[[Part], torch.Tensor]) -> None:
-    """On a worker: compute this rank's part of `plan` and emit it. `decode` returns [..., H, W], border included."""
+    """With the job from `taking_part`: compute and emit this rank's parts. `decode` returns [..., H, W], with border."""
     parts = plan["parts"]
 
     def compute(number: int, shares: Shares, index: int) -> torch.Tensor:
@@ -115,12 +123,8 @@ def serve_pieces(job: Job, layers: Layers, plan: dict[str, Any], decode: Callabl
         return Shares(layers.levels, parts[number]["size"], parts[number]["grid"])
 
     if not plan["shared"]:
-        how = f"{len(parts)} tiles on {min(len(parts), job.group.size)} workers"
-        job.note("decode", how if len(parts) > 1 else "whole, on one worker")
         run_tiles(job, plan["costs"], lambda number: compute(number, shares_of(number), 0))
         return
-    how = "seamless, in {} x {} shares".format(*parts[0]["grid"])
-    job.note("decode", how if len(parts) == 1 else f"{len(parts)} tiles, each {how}")
     sent = 0
     for number in range(len(parts)):
         shares, rank = shares_of(number), job.group.rank
@@ -135,13 +139,32 @@ def serve_pieces(job: Job, layers: Layers, plan: dict[str, Any], decode: Callabl
         del share
 
 
-def _parts_of(pieces: Sequence[Piece], shares: Sequence[Shares], indices: Sequence[int | None]) -> dict[str, Any]:
+def _measured(remote: Remote) -> tuple[Machine, int]:
+    """What the workers measured when they started, and the bytes that a decode may take of the smallest device."""
+    while (pool := remote.crew.live_pool) is None or not pool.ready:
+        remote.call("rest")
+    seats = [(member.host, member.device) for member in pool.members]
+    room = min(member.facts["total_memory"] // seats.count((member.host, member.device)) for member in pool.members)
+    return Machine(**pool.members[0].facts["machine"]), int(room * _USABLE_MEMORY)
+
+
+def _describe(schedule: Schedule, pool_size: int) -> str:
+    count, workers = len(schedule.shares), schedule.workers
+    if schedule.is_shared:
+        how = "seamless, in {} x {} shares".format(*schedule.shares[0].grid)
+        return how if count == 1 else f"{count} tiles, each {how}"
+    where = "one worker" if workers == 1 else f"{workers} workers"
+    where += f" of {pool_size}" if workers < pool_size else ""
+    return f"{count} tiles on {where}" if count > 1 else f"whole, on {where}"
+
+
+def _parts_of(pieces: Sequence[Piece], schedule: Schedule, rank: int) -> dict[str, Any]:
     """Only what one rank needs. Noise that several of its tiles have in common crosses once."""
     parts: list[dict[str, Any]] = []
     noise: dict[int, torch.Tensor] = {}
-    for piece, each, index in zip(pieces, shares, indices, strict=True):
+    for piece, each, owner in zip(pieces, schedule.shares, schedule.owners, strict=True):
         parts.append({"size": piece.size, "grid": each.grid})
-        if index is not None and index < each.count:
+        if 0 <= (index := rank - owner) < each.count:
             noise |= {id(tensor): each.held_part(index, tensor) for tensor in piece.noise}
             volume = None if piece.volume is None else each.held_part(index, piece.volume)
             parts[-1] |= {"volume": volume, "noise": [id(tensor) for tensor in piece.noise], "options": piece.options}

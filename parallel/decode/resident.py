@@ -20,11 +20,17 @@ class DecoderResident(Resident):
         self._dtype, self._device = dtype, torch.device("cpu")
         self._arrived = False
 
+    def rest(self, job: Job) -> int:
+        """Hand unused memory back, and say how many bytes this worker still holds."""
+        memory.give_back(job.device)
+        return memory.used_bytes(job.device)
+
     def arrive(self, job: Job, working_bytes: int) -> None:
-        """Bring the weights to the device, with room to work. All ranks call this."""
+        """Bring the weights to the device, with room to work. Needs no other rank."""
         arriving = 0 if self._arrived else sum(tensor.numel() for tensor in self.weights.values())
         job.make_room(arriving * self._dtype.itemsize + working_bytes)
-        self.decoder.to(job.device, self._dtype)
+        if not self._arrived:
+            self.decoder.to(job.device, self._dtype)
         self._device, self._arrived = job.device, True
 
     def offload(self) -> None:

@@ -1,0 +1,50 @@
+"""VAE Decode and VAE Decode (Tiled) through the launcher, against stock ComfyUI."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ..models.comfy_ltx import host
+from ..parallel.workers.placement import Placement
+from .decode import Case, Launched, compare, conv_blocks, diffusion_stages, on_gpu
+from .harness import Row, Settings
+
+_HOST = "ComfyUI"
+_CASES = (
+    Case("plain", False, (4, 12, 16)),
+    Case("plain", True, (3, 8, 12)),
+    Case("tiled", False, (3, 10, 14), (16, 34, 60)),
+    Case("tiled", True, (2, 7, 10), (16, 34, 60)),
+    Case("small", False, (1, 2, 2), (1, 2, 2)),
+    Case("small", True, (1, 1, 2), (1, 1, 2)),
+)
+# In latent cells. Those for GPUs are the node's defaults.
+_CPU_TILES = {"tile_x": 4, "tile_y": 4, "overlap": 1, "tile_t": 8, "overlap_t": 1}
+_GPU_TILES = _CPU_TILES | {"tile_x": 16, "tile_y": 16, "overlap": 2}
+
+
+def run(settings: Settings) -> list[Row]:
+    installation = host.find_installation()
+    assert installation is not None
+    host.start(installation.root, settings.device, {})
+    return [row for case in _CASES if settings.wants(case.name(settings, _HOST)) for row in _race(settings, case)]
+
+
+def _race(settings: Settings, case: Case) -> list[Row]:
+    from ..models.comfy_ltx import vae_samples
+    from ..nodes.vae_proxy import launch_vae
+
+    if case.diffusion:
+        vae = vae_samples.diffusion(settings.folder, *diffusion_stages(settings))
+    else:
+        vae = vae_samples.convolutional(settings.folder, *conv_blocks(settings))
+    latent, tiles = case.latent(settings, vae.latent_channels), _GPU_TILES if on_gpu(settings) else _CPU_TILES
+
+    def decode(vae: Any) -> Any:
+        return vae.decode_tiled(latent, **tiles) if case.kind == "tiled" else vae.decode(latent)
+
+    def launch(placement: Placement) -> Launched:
+        launched = launch_vae(vae, placement)
+        return Launched(lambda: decode(launched), lambda: launched.remote)
+
+    return compare(settings, case, _HOST, lambda: decode(vae), launch)

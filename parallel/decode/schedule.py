@@ -1,0 +1,143 @@
+"""Choosing how many workers take a decode, and whether they deal its pieces out or share each one."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ..planner import Machine
+from .layers import Layers
+from .shares import Shares
+from .tiles import assign
+
+# More workers, or a wait for the others at every layer, must promise this much: the estimate is rough.
+_MARGIN = 0.9
+# What cutting out and putting back one border costs the host, beside the link's latency.
+_EXCHANGE_SECONDS = 3e-4
+
+
+@dataclass(frozen=True)
+class Extent:
+    """`size` is an input's (height, width). `frames` counts its output's frames, over the whole batch."""
+
+    size: tuple[int, int]
+    frames: int
+
+    @property
+    def cells(self) -> int:
+        return self.frames * math.prod(self.size)
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """Per cell of an `Extent`: the memory that a decode works in, and the values that it returns."""
+
+    working_bytes: float
+    output_values: int
+    element_size: int
+
+    @property
+    def output_bytes(self) -> int:
+        return self.output_values * self.element_size
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """Piece i is cut into `shares[i]`, which the ranks from `owners[i]` on take, one each."""
+
+    extents: Sequence[Extent]
+    shares: Sequence[Shares]
+    owners: Sequence[int]
+
+    @classmethod
+    def dealt(cls, layers: Layers, extents: Sequence[Extent], num_workers: int) -> Schedule:
+        whole = [Shares(layers.levels, extent.size, (1, 1)) for extent in extents]
+        return cls(extents, whole, assign([extent.cells for extent in extents], num_workers))
+
+    @classmethod
+    def shared(cls, layers: Layers, extents: Sequence[Extent], num_workers: int) -> Schedule:
+        best = {size: Shares.best(layers.levels, size, num_workers) for size in {extent.size for extent in extents}}
+        return cls(extents, [best[extent.size] for extent in extents], [0] * len(extents))
+
+    @property
+    def is_shared(self) -> bool:
+        return any(each.count > 1 for each in self.shares)
+
+    @property
+    def workers(self) -> int:
+        return max(owner + each.count for owner, each in zip(self.owners, self.shares, strict=True))
+
+    @property
+    def most_cells(self) -> float:
+        """That one worker holds at a time."""
+        return max(extent.cells * each.load for extent, each in zip(self.extents, self.shares, strict=True))
+
+    def seconds(self, layers: Layers, footprint: Footprint, machine: Machine) -> float:
+        """Only windows are counted, at the device's full speed. So a doubtful case goes to fewer workers."""
+        afar = [host != machine.hosts[0] for host in machine.hosts[: self.workers]]
+        speed, latency = _link(machine, self.workers)
+        per_frame: dict[tuple[int, int], float] = {}
+        busy, cells_from_afar = [0.0] * self.workers, 0.0
+        for extent, each, owner in zip(self.extents, self.shares, self.owners, strict=True):
+            if extent.size not in per_frame:
+                flops, values = _busiest(layers, each)
+                per_frame[extent.size] = flops / machine.flops + values * footprint.element_size / speed
+            busy[owner] += extent.frames * per_frame[extent.size]
+            if each.count > 1:  # a roll call and an exchange at each window
+                busy[owner] += len(layers.mixers) * (2 * latency + _EXCHANGE_SECONDS)
+            cells_from_afar += extent.cells * sum(afar[owner : owner + each.count]) / each.count
+        return max(busy) + cells_from_afar * footprint.output_bytes / machine.host_bandwidth
+
+
+def all_workers(layers: Layers, extents: Sequence[Extent], num_workers: int) -> Schedule:
+    """The schedule that leaves the busiest of `num_workers` least to compute, whatever the link."""
+    dealt = Schedule.dealt(layers, extents, num_workers)
+    shared = Schedule.shared(layers, extents, layers.most_sharers(num_workers))
+    busiest = max(
+        sum(extent.cells for extent, owner in zip(extents, dealt.owners, strict=True) if owner == rank)
+        for rank in range(dealt.workers)
+    )
+    load = sum(extent.cells * each.load for extent, each in zip(extents, shared.shares, strict=True))
+    return shared if load < busiest * _MARGIN else dealt
+
+
+def fastest(layers: Layers, extents: Sequence[Extent], footprint: Footprint, machine: Machine, room: int) -> Schedule:
+    """The quickest schedule on `machine`, of those that need no more than `room` bytes of a worker."""
+    everyone, local = len(machine.hosts), machine.hosts.count(machine.hosts[0])
+    counts = sorted({1, local, everyone, *(2**power for power in range(everyone.bit_length()))})
+    options = [Schedule.dealt(layers, extents, count) for count in counts]
+    sharers = layers.most_sharers(everyone)
+    options += [Schedule.shared(layers, extents, count) for count in counts if 1 < count <= sharers]
+    # Slow is better than out of memory. If nothing promises to fit, the smallest has the best chance.
+    most_cells = max(room / footprint.working_bytes, min(option.most_cells for option in options))
+    best, *others = (option for option in options if option.most_cells <= most_cells)
+    best_seconds = best.seconds(layers, footprint, machine)
+    for option in others:
+        seconds = option.seconds(layers, footprint, machine)
+        if seconds < best_seconds * _MARGIN:
+            best, best_seconds = option, seconds
+    return best
+
+
+def worth_gathering(layers: Layers, shared: Schedule, footprint: Footprint, machine: Machine) -> bool:
+    """Where every worker needs the whole output: whether sharing and gathering beats each computing it all."""
+    sent = sum(extent.cells for extent in shared.extents) * footprint.output_bytes * (1 - 1 / shared.workers)
+    alone = Schedule.dealt(layers, shared.extents, 1).seconds(layers, footprint, machine)
+    return shared.seconds(layers, footprint, machine) + sent / _link(machine, shared.workers)[0] < alone
+
+
+def _link(machine: Machine, workers: int) -> tuple[float, float]:
+    """Bandwidth and latency among the first so many ranks."""
+    crosses = len(set(machine.hosts[:workers])) > 1
+    return (machine.host_bandwidth, machine.host_latency) if crosses else (machine.bandwidth, machine.latency)
+
+
+def _busiest(layers: Layers, shares: Shares) -> tuple[float, float]:
+    """Per output frame: the operations of the busiest share, and the values in its borders."""
+    flops = values = 0.0
+    for index, level in enumerate(layers.levels):
+        held, owned = max((shares.held(r, index).area, shares.owned(r, index).area) for r in range(shares.count))
+        flops += held * level.flops
+        values += (held - owned) * level.values
+    return flops, values

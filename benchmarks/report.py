@@ -13,6 +13,8 @@ import torch
 from ..parallel.workers.devices import num_cores
 from .harness import Row, Settings
 
+_WORKER_HEADINGS = ("compute s", "wait s", "collectives", "sent MB", "peak MB")
+
 
 def hardware(settings: Settings) -> str:
     processor = platform.processor() or platform.machine()
@@ -38,7 +40,7 @@ def table(lines: Sequence[Sequence[str]]) -> str:
 def as_text(rows: Sequence[Row]) -> str:
     blocks = []
     for job, its_rows in groupby(rows, lambda row: row.job):
-        lines = [["", "seconds", "speed-up", "range", "error", "compute s", "wait s", "collectives", "sent MB", "peak MB", ""]]  # fmt: skip
+        lines = [["", "seconds", "speed-up", "range", "error", *_WORKER_HEADINGS, ""]]
         for row in its_rows:
             error = "" if row.error is None else f"{row.error:.0e}"
             crossed = f"{row.link_bytes / 1e6:.1f} MB crossed the link" if row.link_bytes else ""

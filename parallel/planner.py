@@ -66,6 +66,8 @@ def choose_layout(wish: str, work: Workload, machine: Machine) -> tuple[Layout, 
     if family and wish != "auto":
         most = max(layout.workers for layout in family)
         options = [layout for layout in family if layout.workers == most]
+    else:  # Ulysses waits for its data in every block, which a network's hiccups make costly; a ring can hide them
+        options = [layout for layout in options if not _crosses_hosts(machine, layout.workers, layout.ulysses)]
     best, best_seconds = options[0], estimate(options[0], work, machine).seconds
     for layout in options[1:]:
         seconds = estimate(layout, work, machine).seconds
@@ -120,8 +122,12 @@ def estimate(layout: Layout, work: Workload, machine: Machine) -> Estimate:
 
 def _link(machine: Machine, workers: int, span: int) -> tuple[float, float]:
     """Bandwidth and latency inside groups of `span` consecutive ranks."""
-    crosses = any(len(set(machine.hosts[first : first + span])) > 1 for first in range(0, workers, span))
+    crosses = _crosses_hosts(machine, workers, span)
     return (machine.host_bandwidth, machine.host_latency) if crosses else (machine.bandwidth, machine.latency)
+
+
+def _crosses_hosts(machine: Machine, workers: int, span: int) -> bool:
+    return any(len(set(machine.hosts[first : first + span])) > 1 for first in range(0, workers, span))
 
 
 def _layouts(work: Workload, workers: int) -> Iterator[Layout]:

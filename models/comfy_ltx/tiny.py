@@ -91,7 +91,9 @@ def text_width(model: Any) -> int:
     """Channels of the `context` that a forward pass takes."""
     if not hasattr(model, "audio_inner_dim"):
         return int(model.caption_channels)
-    return int(model.inner_dim + model.audio_inner_dim if model.caption_proj_before_connector else 2 * model.caption_channels)  # fmt: skip
+    return int(
+        model.inner_dim + model.audio_inner_dim if model.caption_proj_before_connector else 2 * model.caption_channels
+    )
 
 
 def guided_call(model: Any, width: int = 3) -> dict[str, Any]:

@@ -19,7 +19,12 @@ from . import patches, source
 
 _CPU = torch.device("cpu")
 # The connectors, 4 GB at full size, run once per prompt. Unless all is replicated, they are streamed when needed.
-_TEXT_PARTS = ("caption_projection", "audio_caption_projection", "video_embeddings_connector", "audio_embeddings_connector")  # fmt: skip
+_TEXT_PARTS = (
+    "caption_projection",
+    "audio_caption_projection",
+    "video_embeddings_connector",
+    "audio_embeddings_connector",
+)
 
 
 class Weights:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from .devices import MAX_WORKERS
+from .member import MAIN_HOST
 
 FORMAT_VERSION = 1
 DEFAULT_PORT = 29650
@@ -79,6 +80,8 @@ def _cluster(name: str, fields: Any) -> Cluster:
     if not isinstance(hosts, dict) or not hosts:
         raise ValueError('"hosts" must give each further host\'s number of workers, such as {"attic": 2}')
     for host, workers in hosts.items():
+        if host.strip().lower() == MAIN_HOST:
+            raise ValueError(f'"{MAIN_HOST}" is the name of this host, so call the further host something else')
         if type(workers) is not int or not 1 <= workers <= MAX_WORKERS:
             raise ValueError(f'the host "{host}" needs 1 to {MAX_WORKERS} workers, not {json.dumps(workers)}')
     return Cluster(name, str(address), port, devices, tuple((host.strip().lower(), n) for host, n in hosts.items()))

@@ -28,9 +28,10 @@ class Crew:
         self.unused_since: dict[str, float] = {}
         self.used_at = time.monotonic()
         self.notes: dict[str, str] = {}
-        self.last_error = ""
+        self.last_error, self.last_error_at = "", 0.0
+        self.seconds = self.wait_seconds = 0.0  # over all calls: the slowest rank's time, and the mean wait
         self.starts = self.loads = self.calls = 0
-        self.recent_costs: deque[list[dict[str, Any]]] = deque(maxlen=1024)  # by call, then by rank
+        self.recent_costs: deque[list[dict[str, Any]]] = deque(maxlen=256)  # by call, then by rank
         self._allow_nccl = True
 
     @property
@@ -46,7 +47,7 @@ class Crew:
         self.on_device.clear()
         self.starts += 1
         logger.info("Splitreel: starting %d worker(s) on %s", self.team.size, self.team)
-        pool = self.pool = Pool(self.team, self.note)
+        pool = self.pool = Pool(self.team, self.note, self.record_error)
         try:
             pool.start(self._allow_nccl)
         except WorkerError as error:
@@ -62,6 +63,14 @@ class Crew:
             self.notes[topic] = text
             logger.info("Splitreel %s: %s", topic, text)
         current_host().note(topic, text)
+
+    def record_error(self, error: WorkerError) -> None:
+        self.last_error, self.last_error_at = str(error), time.time()
+
+    def record_call(self, costs: list[dict[str, Any]]) -> None:
+        self.recent_costs.append(costs)
+        self.seconds += max(cost["seconds"] for cost in costs)
+        self.wait_seconds += sum(cost["wait_seconds"] for cost in costs) / len(costs)
 
     def add_user(self, key: str, change: int) -> None:
         """May be called by the garbage collector at any point, so it takes no lock."""
@@ -109,6 +118,9 @@ class Crew:
             **{name: None if speed == float("inf") else speed for name, speed in speeds.items()},
             "notes": {**({"kernel": facts["kernel"]} if facts else {}), **self.notes},
             "last_error": self.last_error,
+            "last_error_at": self.last_error_at,
+            "seconds": self.seconds,
+            "wait_seconds": self.wait_seconds,
             "models": len(pool.residents) if pool else 0,
             "starts": self.starts,
             "loads": self.loads,

@@ -31,8 +31,10 @@ Replies = list[dict[str, Any]]
 class Pool:
     """Runs one job at a time. Only `end` and the read-only attributes are for other threads."""
 
-    def __init__(self, team: Team, on_note: Callable[[str, str], None]) -> None:
-        self.team, self._on_note = team, on_note
+    def __init__(
+        self, team: Team, on_note: Callable[[str, str], None], on_failure: Callable[[WorkerError], None]
+    ) -> None:
+        self.team, self._on_note, self._on_failure = team, on_note, on_failure
         self.members = roster(team)
         self.deadlines = Deadlines()
         # Only copies are raised: a traceback here would keep the caller's tensors alive.
@@ -125,6 +127,8 @@ class Pool:
         with self._changed:
             if self.failure is None:
                 self.failure = failure or WorkerError("workers", "they were stopped", "Run again to start new ones.")
+                if failure:
+                    self._on_failure(failure)
             for member in self.members:
                 member.end()
             self._store = self._run = None

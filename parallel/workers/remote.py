@@ -98,7 +98,7 @@ class Remote:
                 crew.calls += 1
                 replies = yield from pool.follow(run)
             except WorkerError as error:
-                crew.last_error = str(error)
+                crew.record_error(error)
                 if error.trace:
                     logger.error("Splitreel worker's traceback:\n%s", error.trace)
                 raise
@@ -106,7 +106,7 @@ class Remote:
             crew.note("kernel", " and ".join(replies[0]["kernels"]))
         self.results = [reply["result"] for reply in replies]
         self.costs = [reply["cost"] for reply in replies]
-        crew.recent_costs.append(self.costs)
+        crew.record_call(self.costs)
 
     def _make_room(self, working_bytes: int) -> None:
         gpus, arriving = self.crew.team.gpus, self._key not in self.crew.on_device

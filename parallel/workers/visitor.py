@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import os
 import sys
@@ -46,7 +47,9 @@ def visit(address: tuple[str, int], seat: Seat, roots: list[str], host_settings:
             logger.info("Worker %d: the pool has ended. Starting afresh.", seat.index)
             if sys.platform == "win32":  # exec would change the id there, so torchrun's --max-restarts does this
                 os._exit(1)
-            os.closerange(3, os.sysconf("SC_OPEN_MAX"))  # peers must see gloo's and NCCL's sockets close
+            for fd in set(map(int, os.listdir("/dev/fd"))) - {0, 1, 2}:  # gloo's and NCCL's sockets must close too
+                with contextlib.suppress(OSError):
+                    os.set_inheritable(fd, False)
             os.execv(sys.executable, [sys.executable, *sys.orig_argv[1:]])
 
     Worker(channel, seat.device, leave, roots, host_settings).serve()

@@ -1,7 +1,9 @@
 """Residents for the tests of the core. They run on the workers."""
 
+import copy
 import os
 import signal
+import sys
 import time
 
 import torch
@@ -10,6 +12,7 @@ from splitreel.parallel.attention import patterns
 from splitreel.parallel.attention.split import SplitAttention
 from splitreel.parallel.group import take
 from splitreel.parallel.layout import Layout, Mesh
+from splitreel.parallel.weights.blocks import BlockWeights
 from splitreel.parallel.workers.messages import to_device
 from splitreel.parallel.workers.resident import Resident
 
@@ -52,6 +55,9 @@ class Probe(Resident):
     def identity(self, job):
         return {"pid": os.getpid(), "born": self.born, "offloads": self.offloads, "threads": torch.get_num_threads()}
 
+    def whereabouts(self, job):
+        return sys.executable, os.path.dirname(sys.modules["splitreel"].__file__), sys.flags.isolated
+
     def echo(self, job, value):
         return value
 
@@ -93,3 +99,23 @@ FAULTS = {
     "hang": _deaf_hang,
     "slow": lambda: time.sleep(3),
 }
+
+
+class Layers(Resident):
+    """A stack of linear layers, served as `weights` says."""
+
+    def __init__(self, job, source):
+        torch.manual_seed(0)
+        self.layers = torch.nn.Sequential(*(torch.nn.Linear(1024, 1024) for _ in range(6)))
+        self.plain = copy.deepcopy(self.layers)
+        self.weights = BlockWeights(job, list(self.layers), job.weights)
+
+    def forward(self, job, x):
+        with self.weights.running(job):
+            return self.layers(x.to(job.device)), self.plain(x)
+
+    def resident_bytes(self, job):
+        return self.weights.resident_bytes
+
+    def offload(self):
+        self.weights.offload()

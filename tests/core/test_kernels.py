@@ -1,0 +1,62 @@
+"""Each kernel against the definition, and the choice between them."""
+
+import pytest
+import torch
+
+from splitreel.parallel.attention.chooser import Kernels
+from splitreel.parallel.attention.kernels import KERNELS, Chunked, Need, Reference, TorchFused
+from splitreel.parallel.attention.rope import rotate
+
+CPU = torch.device("cpu")
+
+
+class Careless(TorchFused):
+    name = "careless"
+
+    def __call__(self, q, k, v, bias, lse, softcap):
+        return super().__call__(q, k, v, None, lse, softcap)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(("bias", "softcap"), [(False, 0.0), (True, 0.0), (False, 3.0)])
+def test_every_kernel_that_accepts_a_call_equals_the_definition(device, dtype, bias, softcap, monkeypatch):
+    monkeypatch.setattr(Chunked, "scores_at_once", 50_000)
+    torch.manual_seed(0)
+    q, k, v = (torch.randn(2, n, heads, 64, device=device).to(dtype) for n, heads in [(131, 6), (257, 2), (257, 2)])
+    arguments = q, k, v, torch.randn(1, 1, 131, 257, device=device).to(dtype) if bias else None, True, softcap
+    expected = Reference()(*arguments)
+    willing = [k for k in KERNELS[:-1] if k.refusal(Need(q.device, dtype, 64, bias, True, bool(softcap))) is None]
+    assert willing
+    for kernel in willing:
+        limit = 2e-3 if dtype == torch.float32 else 3e-2
+        torch.testing.assert_close(kernel(*arguments), expected, atol=limit, rtol=0, msg=kernel.name)
+
+
+def test_a_kernel_that_lacks_what_a_call_needs_is_never_chosen():
+    kernels = Kernels("torch")
+    assert kernels.choose(Need(CPU, torch.float32, 16, lse=True))[0].name == "torch"
+    kernel, why = kernels.choose(Need(CPU, torch.float32, 16, softcap=True))
+    assert kernel.name == "chunked" and "not torch: it has no soft cap" in why
+
+
+def test_a_kernel_that_fails_its_check_is_passed_over_and_says_so():
+    kernels = Kernels(candidates=[Careless(), TorchFused()])
+    assert kernels.choose(Need(CPU, torch.float32, 16))[0].name == "careless"
+    kernel, why = kernels.choose(Need(CPU, torch.float32, 16, bias=True))
+    assert kernel.name == "torch" and "not careless: it failed its check" in why
+
+
+def test_an_override_that_cannot_run_is_refused():
+    with pytest.raises(ValueError, match=r"flash2 cannot run here: it needs a GPU. Set kernel to auto"):
+        Kernels("flash2").choose(Need(CPU, torch.float32, 16))
+
+
+@pytest.mark.parametrize("interleaved", [False, True])
+def test_partial_rope_is_a_complex_rotation_of_the_leading_channels(interleaved):
+    x, angles = torch.randn(5, 2, 10), torch.randn(5, 1, 3)
+    real, imaginary = ([0, 2, 4], [1, 3, 5]) if interleaved else ([0, 1, 2], [3, 4, 5])
+    turned = torch.complex(x[..., real], x[..., imaginary]) * torch.polar(torch.ones(()), angles)
+    expected = x.clone()
+    expected[..., real], expected[..., imaginary] = turned.real, turned.imag
+    torch.testing.assert_close(rotate(x, angles.cos(), angles.sin(), interleaved), expected)

@@ -1,0 +1,82 @@
+"""What crosses to the workers, and what a pool opens."""
+
+import pickle
+import socket
+
+import psutil
+import pytest
+import torch
+
+from splitreel.parallel.errors import WorkerError
+from splitreel.parallel.workers import crews
+from splitreel.parallel.workers.channel import Channel
+from splitreel.parallel.workers.messages import NotPlainData
+from splitreel.parallel.workers.remote import Remote
+from splitreel.parallel.workers.reuse import Ledger, Reused
+
+PROBE = "plugins.core.residents:Probe"
+
+
+def test_tensors_and_plain_data_come_back_as_they_went(workers):
+    tensors = [torch.randn(300, 300).T, torch.tensor(3), torch.zeros(0, 2), torch.randn(3).to(torch.float8_e4m3fn)]
+    plain = {1: (None, 2.5), "tensor": frozenset([1]), "s": [torch.Size([2]), torch.bfloat16, range(3), "é"]}
+    for got_tensors, got_plain in Remote(workers(2), PROBE, {}).call("echo", {"value": (tensors, plain)}):
+        assert got_plain == plain
+        torch.testing.assert_close(got_tensors, tensors, atol=0, rtol=0)
+
+
+def test_code_does_not_cross(workers):
+    with pytest.raises(NotPlainData, match="len is not a tensor or plain data"):
+        Remote(workers(2), PROBE, {}).call("echo", {"value": len})
+    with pytest.raises(WorkerError, match="is not a model that workers can hold"):
+        Remote(workers(2), "parallel.workers.gate:Gate", {}).call("hold")
+
+
+def test_a_pickle_is_not_a_message():
+    ours, theirs = socket.socketpair()
+    channel = Channel(ours)
+    with theirs, pytest.raises(ConnectionError, match="not a Splitreel process"):
+        theirs.sendall(pickle.dumps({"op": "call", "key": "long enough to fill a prefix"}))
+        channel.receive()
+    channel.close()
+
+
+def test_conditioning_crosses_once_and_again_when_it_changes(workers):
+    ledger, text = Ledger(), torch.randn(5)
+    assert [len(ledger.prepare({"text": Reused(t)})["new"]) for t in (text, text.clone(), text + 1, text)] == [
+        1,
+        0,
+        1,
+        0,
+    ]
+    remote = Remote(workers(2), PROBE, {})
+    for value in [*torch.randn(20, 3)] * 2:  # more than the workers keep
+        assert torch.equal(remote.call("echo", {"value": Reused(value)})[1], value)
+
+
+def test_a_pool_listens_on_loopback_alone(workers):
+    pool = Remote(workers(2), PROBE, {})
+    processes = [psutil.Process(), *(psutil.Process(each["pid"]) for each in pool.call("identity"))]
+    listening = [c for p in processes for c in p.net_connections() if c.status == psutil.CONN_LISTEN]
+    assert {connection.laddr.ip for connection in listening} == {"127.0.0.1"}
+
+
+def test_a_model_that_nobody_uses_leaves_when_the_next_arrives(workers):
+    kept, dropped = (Remote(workers(2), PROBE, {"name": name}) for name in ("kept", "dropped"))
+    births = [remote.call("identity")[0]["born"] for remote in (kept, dropped)]
+    del dropped
+    Remote(workers(2), PROBE, {"name": "next"}).call("identity")
+    assert kept.call("identity")[0]["born"] == births[0]
+    assert Remote(workers(2), PROBE, {"name": "dropped"}).call("identity")[0]["born"] != births[1]
+
+
+@pytest.mark.parametrize(("weights", "share"), [("replicate", 1), ("shard", 0.5), ("stream", 0)])
+def test_weights_leave_the_device_when_asked_and_come_back(workers, weights, share):
+    remote = Remote(workers(2, weights=weights), "plugins.core.residents:Layers", {})
+    for _ in range(2):
+        got, expected = remote.call("forward", {"x": torch.randn(4, 1024)})[1]
+        torch.testing.assert_close(got, expected)
+        assert remote.call("resident_bytes") == [share * 6 * 1025 * 1024 * 4] * 2
+        with crews.turn_of(remote.crew):
+            remote.crew.offload()
+        assert remote.call("resident_bytes") == [0, 0]

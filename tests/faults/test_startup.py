@@ -1,0 +1,102 @@
+"""Starting workers from unusual places and with unusual lists of GPUs."""
+
+import os
+import shutil
+import site
+import subprocess
+import sys
+import sysconfig
+
+import psutil
+import pytest
+import torch
+
+from splitreel.parallel.errors import WorkerError
+from splitreel.parallel.workers import muster
+from splitreel.parallel.workers.crew import Crew
+from splitreel.parallel.workers.devices import parse_devices, worker_environment
+from splitreel.parallel.workers.placement import Team
+from splitreel.parallel.workers.pool import Pool
+from support.comfy_server import PACK
+
+# As ComfyUI does it: by location, under a name made from the path. Then with the transport that Windows gets.
+CALLER = """
+import importlib, importlib.util, sys, types, torch
+spec = importlib.util.spec_from_file_location(sys.argv[1].replace(".", "_x_"), sys.argv[1] + "/__init__.py")
+sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+spec.loader.exec_module(sys.modules[spec.name])
+part = lambda name: importlib.import_module(f"{spec.name}.parallel.workers.{name}")
+windows = types.SimpleNamespace(**vars(sys) | {"platform": "win32"})
+part("channel").sys = part("messages").sys = part("muster").sys = windows
+probe = part("remote").Remote(part("placement").Placement("cpu:2"), "plugins.core.residents:Probe", {})
+print(probe.call("total", {"value": torch.ones(10**5)})[1].sum().item(), *probe.call("whereabouts")[1], sep="|")
+"""
+
+
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="._pth files need Windows or Python 3.11")
+def test_an_embedded_python_starts_the_copy_of_the_pack_that_called(tmp_path):
+    pack, python = tmp_path / "my nodes é/Splitreel v0.1", tmp_path / "python embeded/python"
+    shutil.copytree(PACK / "parallel", pack / "parallel")
+    shutil.copy(PACK / "__init__.py", pack)
+    python.parent.mkdir()
+    shutil.copy(os.path.realpath(sys.executable), python)
+    # Beside the interpreter, this file fixes sys.path and makes it ignore PYTHONPATH, as in ComfyUI's portable build.
+    library = sysconfig.get_path("stdlib")
+    python.with_suffix("._pth").write_text("\n".join([library, f"{library}/lib-dynload", *site.getsitepackages()]))
+    ran = subprocess.run([python, "-s", "-c", CALLER, pack], cwd=pack, capture_output=True, text=True, timeout=180)
+    assert ran.stdout.strip().split("|") == ["300000.0", str(python), str(pack), "1"], ran.stderr
+
+
+@pytest.mark.parametrize("visible", ["2,0,1", "1,3", "GPU-8f6d2a10,GPU-11c0ffee"])
+def test_a_worker_sees_the_callers_list_of_gpus(monkeypatch, visible):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    monkeypatch.setenv("PYTORCH_CUDA_ALLOC_CONF", "backend:cudaMallocAsync,max_split_size_mb:64")
+    team = Team(parse_devices("1", visible.count(",") + 1))
+    process = muster._spawn(team, "\0nobody listens", "", 0, team.local[0].gpu)
+    try:
+        environment = psutil.Process(process.pid).environ()
+    finally:
+        process.kill()
+        process.wait(10)
+    assert environment["CUDA_VISIBLE_DEVICES"] == visible and str(team) == "cuda:1"
+    assert environment["PYTORCH_CUDA_ALLOC_CONF"] == "max_split_size_mb:64"
+
+
+def test_a_narrowed_list_is_named_in_the_error(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3")
+    with pytest.raises(ValueError, match=r"only GPU 0 is visible.*--cuda-device sets, is 3"):
+        parse_devices("0,1", 1)
+    monkeypatch.setattr(sys, "platform", "win32")
+    with pytest.raises(ValueError, match=r"On Windows.*--cuda-device all"):
+        parse_devices("0,1", 1)
+
+
+def test_cpu_workers_share_the_cores_and_see_no_gpu(monkeypatch):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(12), raising=False)
+    environment = worker_environment(parse_devices("cpu:3"), {"CUDA_VISIBLE_DEVICES": "0"})
+    assert (environment["OMP_NUM_THREADS"], environment["CUDA_VISIBLE_DEVICES"]) == ("4", "-1")
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine on which opening a GPU fails")
+def test_a_gpu_that_cannot_be_opened_is_named():
+    with pytest.raises(WorkerError, match=r"rank 0 \(cuda:1\)"):
+        Crew(Team(parse_devices("1", 2))).ready_pool()
+
+
+def test_a_pool_whose_nccl_fails_its_check_starts_again_on_gloo_and_says_so(monkeypatch):
+    join = Pool._join
+
+    def join_with_broken_nccl(pool, allow_nccl):
+        if allow_nccl:
+            pool.backend = "nccl"
+            raise WorkerError("rank 0", "a test message arrived damaged")
+        join(pool, allow_nccl)
+
+    monkeypatch.setattr(Pool, "_join", join_with_broken_nccl)
+    crew = Crew(Team(parse_devices("cpu:2")))
+    try:
+        crew.ready_pool()
+        status = crew.status()
+    finally:
+        crew.stop()
+    assert status["link"] == "gloo" and "NCCL failed its start-up check" in status["notes"]["backend"]

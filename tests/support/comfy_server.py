@@ -1,6 +1,7 @@
 """A real ComfyUI server, driven over HTTP."""
 
 import importlib.metadata
+import itertools
 import json
 import os
 import shutil
@@ -36,6 +37,7 @@ class ComfyServer:
         self.base, self.models, self.output = base, base / "models", base / "output"
         self.flags, self.environment, self.prefix, self.models_from = flags, environment or {}, prefix, models_from
         self.client_id = uuid.uuid4().hex
+        self.fresh_seed = itertools.count(1000).__next__  # so that ComfyUI's cache cannot answer a prompt
 
     def __enter__(self):
         installation = find_installation()
@@ -113,6 +115,9 @@ class ComfyServer:
         """
         inputs = {"function": function, "arguments": json.dumps(arguments), "nonce": uuid.uuid4().hex}
         return json.loads(self.run({"1": {"class_type": "TestCall", "inputs": inputs}})["1"]["text"][0])
+
+    def pool(self, devices):
+        return self.call("support.in_server:status", devices=devices)
 
     def log_tail(self):
         return "\n".join(

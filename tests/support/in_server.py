@@ -7,7 +7,10 @@ import folder_paths
 import torch
 
 from splitreel.parallel.workers import crews
+from splitreel.parallel.workers.placement import Placement
 from support.ltx_files import FILES
+
+_kept = {}
 
 
 def write_models():
@@ -46,4 +49,16 @@ def difference(a, b):
 
 
 def status(devices):
-    return next(crew for crew in crews.status() if crew["devices"] == devices)
+    return crews.crew_for(Placement(devices).team()).status()
+
+
+def keep(a, name):
+    _kept[name] = a
+
+
+def compare_kept(first, second):
+    return difference(_kept[first], _kept[second])
+
+
+def noise_image(frames):
+    return torch.rand(frames, 64, 96, 3, generator=torch.Generator().manual_seed(frames))

@@ -1,0 +1,62 @@
+"""Bad input gets an error with the cause and the fix, before any worker starts, and the next prompt works."""
+
+import pytest
+
+from support.comfy_server import PromptFailed
+from support.graphs import LtxGraph, assert_next_prompt_is_right, text_to_latent
+
+pytestmark = pytest.mark.comfyui
+
+GOOD = {"devices": "cpu:2", "layout": "ulysses"}
+PATCHES = {
+    "block_patch": r'block patch "dit" \(their_function\) cannot cross.*Remove the node',
+    "attention_override": "attention override their_function cannot cross.*ComfyUI's flags",
+    "object_patch": "object patch .*ff.forward. cannot cross",
+    "weight_function": "weight patch on diffusion_model.proj_out.weight cannot cross",
+}
+MODELS = {
+    "no_loader": "cannot reload this model.*Load Checkpoint",
+    "foreign_loader": "came from the loader their_function",
+    "changed_patcher": "interface has changed.*Update Splitreel",
+    "forward_hook": "forward hook on diffusion_model.proj_out cannot cross",
+    "not_ltx": "runs LTX models, and this is BaseModel. Bypass",
+}
+
+
+@pytest.mark.parametrize(
+    ("devices", "message"),
+    [
+        ("tpu", 'not understood. Use "auto"'),
+        ("cuda:63", "names GPU 63"),
+        ("cpu:5000", "asks for 5000 workers.*Use 1 to"),
+        ("cluster:nowhere", "clusters.json does not exist"),
+    ],
+)
+def test_bad_devices_are_refused(comfy, devices, message):
+    with pytest.raises(PromptFailed, match=message):
+        comfy.run(text_to_latent({"devices": devices}, "never"))
+    assert_next_prompt_is_right(comfy, GOOD)
+
+
+@pytest.mark.parametrize(
+    ("how", "place"), [(how, "before") for how in PATCHES | MODELS] + [(how, "after") for how in PATCHES]
+)
+def test_what_cannot_cross_is_named(comfy, how, place):
+    def spoil(graph):
+        return graph.make("stock.spoilers:spoil", graph.model, how=how)
+
+    graph = LtxGraph("2.5", GOOD, spoil if place == "before" else None)
+    graph.model = spoil(graph) if place == "after" else graph.model
+    graph.keep(graph.sample(graph.empty())[0], "never")
+    with pytest.raises(PromptFailed, match=(PATCHES | MODELS)[how]):
+        comfy.run(graph.prompt)
+    assert_next_prompt_is_right(comfy, GOOD)
+
+
+def test_a_kernel_that_cannot_run_is_refused_and_the_workers_stay(comfy):
+    assert_next_prompt_is_right(comfy, GOOD)
+    starts = comfy.pool("cpu:2")["starts"]
+    with pytest.raises(PromptFailed, match="flash3 cannot run here: it needs a GPU. Set kernel to auto"):
+        comfy.run(text_to_latent(GOOD | {"kernel": "flash3"}, "never"))
+    assert_next_prompt_is_right(comfy, GOOD)
+    assert comfy.pool("cpu:2")["starts"] == starts

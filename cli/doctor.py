@@ -6,6 +6,7 @@ import argparse
 import json
 import platform
 import sys
+from collections import Counter
 from typing import Any
 
 import psutil
@@ -69,9 +70,12 @@ def _as_text(report: dict[str, Any], problems: list[Problem]) -> str:
             rows.append((f"Worker {worker['rank']}", f"{place}, {worker['name']}, {gigabytes(worker['total_memory'])}"))
         rows += [("Backend", pool["link"] if len(pool["workers"]) > 1 else "none: there is one worker")]
         rows += [("Kernel", pool["notes"]["kernel"])]
-        for key, label in (("bandwidth", "Link"), ("host_bandwidth", "Between hosts")):
-            if pool[key]:
-                rows.append((label, f"{gigabytes(pool[key])}/s from each worker, while all send"))
+        if pool["bandwidth"]:
+            rows.append(("Link", f"{gigabytes(pool['bandwidth'])}/s from each worker to its host's others"))
+        if pool["host_bandwidth"]:
+            link = f"at least {gigabytes(pool['host_bandwidth'])}/s from each to the other hosts"
+            hosts = Counter(worker["host"] for worker in pool["workers"])
+            rows += [("Host", f"{name}: {count} worker(s), {link}") for name, count in hosts.items()]
     lines = [f"{label:<14}{text}" for label, text in rows]
     for problem in problems:
         lines += ["", f"{'Problem' if problem.fatal else 'Note':<14}{problem.what}", f"{'Fix':<14}{problem.fix}"]

@@ -10,9 +10,9 @@ import sys
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ..models.comfy_ltx.host import find_installation
 from ..parallel.memory import gigabytes
 
-_PACK = Path(__file__).resolve().parent.parent
 _OLDEST_LIBRARIES = {"torch": "2.8", "diffusers": "0.43", "transformers": "5", "accelerate": "1.0", "peft": "0.17"}
 _OLDEST_COMFYUI = "0.33"
 # About one lane of PCIe 4. Below it, exchanging a video's tokens takes as long as computing them.
@@ -83,16 +83,12 @@ def pool_problems(pool: dict[str, Any]) -> list[Problem]:
 
 
 def find_comfyui() -> dict[str, Any] | None:
-    """Named by COMFYUI_DIR, else around this pack or the working folder, else in comfy-cli's default folder."""
-    if named := os.environ.get("COMFYUI_DIR"):
-        places = [Path(named)]
-    else:
-        homes = [Path.home() / "comfy" / "ComfyUI", Path.home() / "Documents" / "comfy" / "ComfyUI"]
-        places = [*_PACK.parents, Path.cwd(), *Path.cwd().parents, *homes]
-    path = next((place for place in places if os.path.isfile(place / "comfyui_version.py")), None)
-    if path is None:
+    installation = find_installation()
+    if installation is None:
         return None
-    version = re.search(r"__version__ = [\"'](.+?)[\"']", (path / "comfyui_version.py").read_text(encoding="utf-8"))
+    path = installation.root
+    stamp = path / "comfyui_version.py"
+    version = re.search(r"__version__ = [\"'](.+?)[\"']", stamp.read_text("utf-8")) if stamp.is_file() else None
     packs = [file.parents[1] for file in path.glob("custom_nodes/*/nodes/pipeline_nodes.py")]
     installed = [str(pack) for pack in packs if (pack / "parallel").is_dir() and pack.suffix != ".disabled"]
     return {"path": str(path), "version": version and version[1], "packs": installed}

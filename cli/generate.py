@@ -73,7 +73,7 @@ def run(args: argparse.Namespace) -> int:
     if args.tier and (first.width or first.height):
         raise ValueError("--tier sets the size. Leave out --width and --height.")
 
-    pipeline = open_pipeline(file_ref(*_find_model(args.model, second is not None))).on(placement)
+    pipeline = open_pipeline(file_ref(*_find_model(args.model, first, second is not None))).on(placement)
     if args.tier:
         first, second = _with_tier(pipeline, args.tier, first, second)
     pipeline.check(first, second, args.decoder)
@@ -115,13 +115,13 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _find_model(text: str, refining: bool) -> tuple[Path, str]:
+def _find_model(text: str, settings: Settings, refining: bool) -> tuple[Path, str]:
     """The folder, and the name by which other hosts find their copy."""
     path = Path(text).expanduser()
     # "models/lxt" is a mistyped folder, not a repository, where models/ exists.
     if path.exists() or not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", text) or path.parent.is_dir():
         return path, f"diffusers/{path.resolve().name}"
-    return download_pipeline(text, refining), f"diffusers/{path.name}"
+    return download_pipeline(text, settings, refining), f"diffusers/{path.name}"
 
 
 def _with_tier(

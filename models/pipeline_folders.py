@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from ..parallel.files import FileRef
-from .pipeline import Pipeline
+from .pipeline import Pipeline, Settings
 
 # Enough for "owner/name" and for a Hugging Face cache, without walking a whole disk that is linked in.
 _DEPTH = 4
@@ -39,17 +39,26 @@ def open_pipeline(folder: FileRef) -> Pipeline:
     )
 
 
-def download_pipeline(repository: str, refining: bool = False) -> Path:
-    """Fetch what a run needs of a Hugging Face repository into the hub's cache, or find it there."""
+def download_pipeline(repository: str, settings: Settings, refining: bool) -> Path:
+    """Fetch what a run needs of a Hugging Face repository into the hub's cache, or find it there.
+
+    The configs come first, so that `settings` which the model cannot take are refused before its weights are fetched.
+    """
     import huggingface_hub
 
     try:
         folder = Path(huggingface_hub.snapshot_download(repository, allow_patterns=["*.json"]))
         if _is_diffusers(folder):
-            from .diffusers_ltx.folder import files_to_download
+            from .diffusers_ltx import recipe
+            from .diffusers_ltx.folder import detect_family, files_to_download, read_schedule
 
+            recipe.for_model(detect_family(folder), read_schedule(folder / "scheduler")).resolve(settings)
             patterns = files_to_download(folder, refining)
         elif _is_magi2(folder):
+            from .magi2.clip import preview_settings
+            from .magi2.config import Sampling
+
+            preview_settings(settings, Sampling())
             patterns = None
         else:
             raise ValueError(

@@ -73,6 +73,9 @@ def _files_of(transformer: Any) -> FileRef:
             "The transformer has offloading, caching or casting hooks, which the workers would not run. "
             "Call workers.put first and enable offloading afterwards; for memory, set weights to shard or stream."
         )
+    for name, module in transformer.named_modules(prefix="transformer"):
+        if change := _change_to(module):
+            raise ValueError(f"{name} has {change}, which the workers would not run. Remove it.")
     for part in _candidates(str(transformer.config.get("_name_or_path", ""))):
         with suppress(ValueError):
             if _holds(part, transformer):
@@ -87,6 +90,17 @@ def _files_of(transformer: Any) -> FileRef:
 
 def _has_hooks(module: torch.nn.Module) -> bool:
     return bool(getattr(getattr(module, "_diffusers_hook", None), "hooks", None))
+
+
+def _change_to(module: torch.nn.Module) -> str | None:
+    if module._forward_hooks or module._forward_pre_hooks:
+        return "a hook"
+    if getattr(module.forward, "__func__", None) is not type(module).forward:
+        return "a replaced forward"
+    for kind in (type(module), type(getattr(module, "processor", module))):
+        if kind.__module__.partition(".")[0] not in ("torch", "diffusers"):
+            return f"the code of {kind.__name__}"
+    return None
 
 
 def _candidates(origin: str) -> Iterator[Path]:
@@ -105,10 +119,15 @@ def _holds(part: Path, transformer: Any) -> bool:
     saved, live = map_tensors(part), transformer.state_dict()
     if saved.keys() != live.keys() or _settings(build_empty(part, num_layers=0)) != _settings(transformer):
         return False
-    return all(
-        saved[name].shape == tensor.shape and torch.equal(_ends(saved[name]).to(tensor.dtype), _ends(tensor).cpu())
-        for name, tensor in live.items()
-    )
+    return all(_same(saved[name], tensor) for name, tensor in live.items())
+
+
+def _same(saved: torch.Tensor, live: torch.Tensor) -> bool:
+    if saved.shape != live.shape:
+        return False
+    if live.is_inference() or live._version == 0:  # nothing is known to have written to it
+        saved, live = _ends(saved), _ends(live)
+    return torch.equal(saved.to(live.dtype), live.cpu())
 
 
 def _settings(model: Any) -> dict[str, Any]:

@@ -18,6 +18,7 @@ AUDIO_VIDEO_TRANSFORMER = "LTX2VideoTransformer3DModel"
 
 _STEMS = ("diffusion_pytorch_model", "model")
 _REDOWNLOAD = "Download it again."
+_LFS_POINTER = b"version https://git-lfs"
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -38,13 +39,14 @@ def read_config(part: Path) -> dict[str, Any]:
 
 def detect_family(folder: Path) -> str:
     index = read_json(folder / "model_index.json")
-    transformer = index.get("transformer") or [None]
-    if transformer[-1] not in (VIDEO_TRANSFORMER, AUDIO_VIDEO_TRANSFORMER):
+    entry = index.get("transformer")  # [library, class]
+    transformer = entry[-1] if isinstance(entry, list) and entry else None
+    if transformer not in (VIDEO_TRANSFORMER, AUDIO_VIDEO_TRANSFORMER):
         raise ValueError(
             f"{folder} holds a {index.get('_class_name', 'pipeline of unknown kind')}, which has no LTX transformer. "
             "Choose an LTX-Video, LTX-2 or MAGI-2 folder."
         )
-    if transformer[-1] == VIDEO_TRANSFORMER:
+    if transformer == VIDEO_TRANSFORMER:
         return "LTX-Video"
     if not read_config(folder / "transformer").get("cross_attn_mod"):
         return "LTX-2.0"
@@ -78,6 +80,21 @@ def weight_files(part: Path) -> list[Path]:
     return files
 
 
+def check_tokenizer(part: Path) -> None:
+    """Without its vocabulary, transformers would build an empty tokenizer and say nothing."""
+    read_json(part / "tokenizer_config.json")
+    if (part / "tokenizer.json").exists() or not any(part.glob("*.model")):
+        read_json(part / "tokenizer.json")
+
+
+def read_schedule(part: Path) -> dict[str, Any]:
+    config = read_json(part / "scheduler_config.json")
+    name = str(config.get("_class_name"))
+    if not hasattr(diffusers.schedulers, name):
+        raise ValueError(f"{part} holds a {name!r}, which diffusers {diffusers.__version__} lacks. Upgrade diffusers.")
+    return config
+
+
 def files_to_download(folder: Path, refining: bool) -> list[str]:
     """Patterns for what a run reads, given a folder with only the JSON files. Repositories hold much more."""
     parts = [*required_parts(detect_family(folder)), "diffusion_decoder", *["latent_upsampler"] * refining]
@@ -104,6 +121,9 @@ def tensor_shapes(file: Path) -> dict[str, tuple[int, ...]]:
         with safe_open(file, "numpy") as tensors:
             return {name: tuple(tensors.get_slice(name).get_shape()) for name in tensors.offset_keys()}
     except SafetensorError as error:
+        with file.open("rb") as opened:
+            if opened.read(len(_LFS_POINTER)) == _LFS_POINTER:
+                raise ValueError(f"{file} is only a pointer. Run `git lfs pull` in the cloned folder.") from None
         raise ValueError(f"{file} is cut off or damaged ({error}). {_REDOWNLOAD}") from None
 
 

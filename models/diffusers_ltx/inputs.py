@@ -9,6 +9,7 @@ import torch
 from ...parallel.attention.patterns import Band, Bands, Pattern, full
 from ...parallel.group import take
 from ...parallel.planner import Workload
+from ..ltx_costs import ltx_workload
 
 Arguments = dict[str, Any]
 
@@ -86,26 +87,16 @@ def pop_pattern(arguments: Arguments) -> Pattern:
 
 
 def workload(config: Any, arguments: Arguments) -> Workload:
-    """What the planner needs to know of one call. A multiply-add counts as two operations."""
-    hidden: torch.Tensor = arguments["hidden_states"]
-    width, text = config.num_attention_heads * config.attention_head_dim, arguments["encoder_hidden_states"].shape[1]
-    # Self-attention's four projections, two for the text, and a feed-forward four times as wide.
-    token_flops = 28 * width**2 + 4 * text * width
-    replicated_flops = 4 * text * width**2
-    if (audio := arguments.get("audio_hidden_states")) is not None:
-        narrow, sound = config.audio_num_attention_heads * config.audio_attention_head_dim, audio.shape[1]
-        token_flops += 8 * width * narrow + 8 * sound * narrow
-        replicated_flops += (36 * sound + 4 * text) * narrow**2 + 4 * sound * (sound + text) * narrow
-    return Workload(
-        batch=len(hidden),
-        tokens=hidden.shape[1],
+    hidden, audio = arguments["hidden_states"], arguments.get("audio_hidden_states")
+    return ltx_workload(
+        *hidden.shape[:2],
         heads=config.num_attention_heads,
         head_dim=config.attention_head_dim,
         blocks=config.num_layers,
-        token_flops=token_flops,
+        text_tokens=arguments["encoder_hidden_states"].shape[1],
+        audio_width=0 if audio is None else config.audio_num_attention_heads * config.audio_attention_head_dim,
+        audio_tokens=0 if audio is None else audio.shape[1],
         element_size=hidden.element_size(),
-        replicated_flops=replicated_flops,
-        can_relay=True,
     )
 
 

@@ -22,6 +22,8 @@ _FACTORS = (".lora_A.weight", ".lora_B.weight")
 
 def parts_changed_by(file: Path) -> set[str]:
     """Which of a pipeline's components the LoRA changes, from its header alone."""
+    if file.suffix.lower() not in (".safetensors", ".sft"):
+        raise ValueError(f"{file.name} is not a .safetensors file, which pipelines need a LoRA to be.")
     parts = set()
     for name in tensor_shapes(file):
         part = next((part for part, prefixes in _PREFIXES.items() if name.startswith(prefixes)), None)

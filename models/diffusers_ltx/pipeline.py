@@ -6,6 +6,7 @@ has weights.
 
 from __future__ import annotations
 
+import copy
 import logging
 import types
 from collections.abc import Mapping
@@ -23,7 +24,7 @@ from ...parallel.workers.placement import Placement
 from ..pipeline import Latents, Lora, Progress, Prompt, Settings, Tier, Video, no_progress
 from . import recipe
 from .components import Components
-from .folder import detect_family, read_config, read_json, required_parts, weight_files
+from .folder import check_tokenizer, detect_family, read_config, read_schedule, required_parts, weight_files
 from .lora import parts_changed_by
 
 logger = logging.getLogger("splitreel")
@@ -44,18 +45,19 @@ class LtxPipeline:
         self._has_diffusion_decoder = (path / "diffusion_decoder").is_dir()
         for part in required_parts(self.family) + ["diffusion_decoder"] * self._has_diffusion_decoder:
             weight_files(path / part)
-        read_json(path / "tokenizer" / "tokenizer_config.json")
-        self._schedule = read_json(path / "scheduler" / "scheduler_config.json")
-        # Distilled checkpoints ship a scheduler that takes its sigmas as given.
-        distilled = not self._schedule.get("use_dynamic_shifting")
-        self._recipe = recipe.VIDEO if not self._has_sound else recipe.DISTILLED if distilled else recipe.FULL
+        check_tokenizer(path / "tokenizer")
+        self._schedule = read_schedule(path / "scheduler")
+        self._recipe = recipe.for_model(self.family, self._schedule)
 
     @property
     def tiers(self) -> Mapping[str, Tier]:
         return {}
 
     def on(self, placement: Placement) -> LtxPipeline:
-        return LtxPipeline(self._folder, placement, self._dtype)
+        placed = copy.copy(self)
+        placed._placement = placement
+        vars(placed).pop("components", None)
+        return placed
 
     @cached_property
     def components(self) -> Components:
@@ -125,6 +127,8 @@ class LtxPipeline:
 
     def _resolve(self, settings: Settings) -> Settings:
         _loras_for("transformer", settings)
+        if settings.steps == 1 and self._schedule.get("shift_terminal"):
+            raise ValueError("steps is 1, but this model's schedule has a fixed first and last step. Use 2 or more.")
         return self._recipe.resolve(settings)
 
     def _resolve_second(self, first: Settings, second: Settings) -> Settings:
@@ -163,11 +167,14 @@ class LtxPipeline:
             return "conv"
         if decoder not in ("auto", "diffusion") or not self._has_diffusion_decoder:
             raise ValueError(f'{self._path.name} has no "{decoder}" decoder. Use auto or conv.')
-        _, rows, columns = read_config(self._path / "diffusion_decoder")["decoder_stage_kernels"][0]
-        assert settings.width and settings.height
-        if settings.height >= 32 * rows and settings.width >= 32 * columns:
+        # Its attention windows must fit: the first stage's in the latent, and the last stage's in the frames.
+        config = read_config(self._path / "diffusion_decoder")
+        _, rows, columns = config["decoder_stage_kernels"][0]
+        frames = recipe.frames_from(config["decoder_stage5_kernel"][0])
+        assert settings.width and settings.height and settings.frames
+        if settings.height >= 32 * rows and settings.width >= 32 * columns and settings.frames >= frames:
             return "diffusion"
-        limit = f"The diffusion decoder needs at least {32 * columns}x{32 * rows} pixels"
+        limit = f"The diffusion decoder needs at least {32 * columns}x{32 * rows} pixels and {frames} frames"
         if decoder == "diffusion":
             raise ValueError(f"{limit}. Sample a larger video, or use the conv decoder.")
         logger.warning("%s, so the conv decoder is used.", limit)
@@ -190,6 +197,11 @@ class LtxPipeline:
         steps = arguments["num_inference_steps"]
 
         def after_step(_pipe: Any, index: int, _timestep: Any, tensors: dict[str, Any]) -> dict[str, Any]:
+            if not tensors["latents"].isfinite().all():  # it would decode to a black video
+                raise RuntimeError(
+                    f"Step {index + 1} gave values that are not finite. Lower the guidance or the LoRA's strength, or "
+                    "set kernel to torch; if it persists, the weights are damaged and must be downloaded again."
+                )
             progress(index + 1, steps)
             return tensors
 
@@ -213,9 +225,7 @@ class LtxPipeline:
 
     def _assemble(self, schedule: dict[str, Any], from_image: bool) -> Any:
         components = self.components
-        scheduler = getattr(
-            diffusers.schedulers, schedule.get("_class_name", ""), diffusers.FlowMatchEulerDiscreteScheduler
-        )
+        scheduler = getattr(diffusers.schedulers, schedule["_class_name"])
         parts = {"transformer": components.transformer, "vae": components.vae, "text_encoder": None, "tokenizer": None}
         if self._has_sound:
             parts |= {"audio_vae": components.audio_vae, "connectors": components.connectors, "vocoder": None}

@@ -15,6 +15,7 @@ from ..pipeline import Settings, require_grid
 
 _PIXELS_PER_CELL = 32
 _FRAMES_PER_CELL = 8
+_AUDIO_CELLS_PER_SECOND = 25
 
 
 @dataclass(frozen=True)
@@ -36,10 +37,16 @@ class Recipe:
         for name in ("guidance", "audio_guidance"):
             if (value := getattr(settings, name)) is not None and value < 1:
                 raise ValueError(f"{name} is {value}, but must be at least 1, which turns it off.")
-        assert settings.width and settings.height and settings.frames
+        assert settings.width and settings.height and settings.frames and settings.frame_rate
         require_grid("width", settings.width, _PIXELS_PER_CELL)
         require_grid("height", settings.height, _PIXELS_PER_CELL)
         require_grid("frames", settings.frames, _FRAMES_PER_CELL, 1)
+        half_a_cell = settings.frame_rate / _AUDIO_CELLS_PER_SECOND / 2  # in frames
+        if settings.audio_guidance is not None and settings.frames <= half_a_cell:
+            raise ValueError(
+                f"{settings.frames} frame(s) at {settings.frame_rate:g} fps are too short to have sound. "
+                f"Use {frames_from(int(half_a_cell) + 1)} frames, or a lower frame_rate."
+            )
         return settings
 
     def arguments(self, settings: Settings) -> dict[str, Any]:
@@ -75,6 +82,16 @@ def _distilled(sigmas: list[float]) -> Recipe:
 
 DISTILLED = _distilled(DISTILLED_SIGMA_VALUES)
 SECOND_STAGE = _distilled(STAGE_2_DISTILLED_SIGMA_VALUES)
+
+
+def for_model(family: str, schedule: dict[str, Any]) -> Recipe:
+    """Distilled checkpoints ship a scheduler that takes its sigmas as given."""
+    return VIDEO if family == "LTX-Video" else FULL if schedule.get("use_dynamic_shifting") else DISTILLED
+
+
+def frames_from(least: int) -> int:
+    """The shortest valid length of at least so many frames."""
+    return least + (1 - least) % _FRAMES_PER_CELL
 
 
 def first_frame(image: torch.Tensor, width: int, height: int) -> PIL.Image.Image:

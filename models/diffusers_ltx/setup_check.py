@@ -86,6 +86,8 @@ def check_setup(
     devices: str, progress: Progress = no_progress, scratch: Path | None = None, dtype: torch.dtype | None = None
 ) -> tuple[Report, Video]:
     """The model is written to a temporary folder, inside `scratch` if that is given."""
+    if devices.strip().lower() == "auto" and not torch.cuda.device_count():
+        devices = "cpu:2"  # a lone worker would prove nothing
     # "auto" could give so small a job to one worker, or split it without using the link.
     placement = Placement(devices, layout="ulysses")
     team = placement.team()

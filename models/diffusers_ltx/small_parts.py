@@ -6,7 +6,8 @@ Each is mapped from its files for one call and leaves the device with it, so all
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -42,8 +43,7 @@ class SmallParts(Resident):
         from .text import load_text_pipeline
 
         pipe, layers = load_text_pipeline(self._locate(job, "text_encoder"), self._locate(job, "tokenizer"))
-        # Streaming moves each layer once, as loading would, and a 24 GB encoder then fits any card.
-        with ModelWeights(job, pipe.text_encoder, layers, "stream", self._dtype).running(job, room):
+        with self._streamed(job, pipe.text_encoder, layers, room):
             hidden, mask, _, _ = pipe.encode_prompt(
                 texts, do_classifier_free_guidance=False, device=job.device, dtype=self._dtype
             )
@@ -54,7 +54,7 @@ class SmallParts(Resident):
             connectors = self._load(job, "connectors")
             apply_loras(connectors, "connectors", [(job.locate(file), strength) for file, strength in loras])
             blocks = [*connectors.video_connector.transformer_blocks, *connectors.audio_connector.transformer_blocks]
-            with ModelWeights(job, connectors, blocks, "stream", self._dtype).running(job, room):
+            with self._streamed(job, connectors, blocks, room):
                 video, audio, mask = connectors(hidden, mask, padding_side="left")
             hidden = torch.cat([video, audio], -1)
         return {"embeddings": hidden, "mask": mask, "full": torch.tensor(full)}
@@ -78,6 +78,16 @@ class SmallParts(Resident):
         job.make_room(room)
         vae, vocoder = (self._load(job, name).to(job.device).float() for name in ("audio_vae", "vocoder"))
         return vocoder(vae.decode(latents.to(job.device).float()).sample)[0], vocoder.config.output_sampling_rate
+
+    @contextmanager
+    def _streamed(self, job: Job, model: Any, blocks: list[Any], room: int) -> Iterator[None]:
+        """Streaming moves each layer once, as loading would, and a 24 GB encoder then fits any card."""
+        weights = ModelWeights(job, model, blocks, "stream", self._dtype)
+        try:
+            with weights.running(job, room):
+                yield
+        finally:
+            weights.offload()
 
     def _locate(self, job: Job, name: str) -> Path:
         return job.locate(child(self._folder, name))

@@ -84,7 +84,8 @@ def test_diffusion_decoder_equals_diffusers_on_one_to_four_workers(ltx_folder, e
     latents = run_diffusers(pipe, "ltx-2.5", generator, num_frames=9, output_type="latent")
     decoder = diffusers.LTX2VideoDiffusionDecoderModel.from_pretrained(folder / "diffusion_decoder")
     decode = diffusers.LTX2VideoDiffusionDecodePipeline(decoder, pipe.scheduler)
-    frames = decode(latents.frames, generator, output_type="pt", denormalize=False).frames
+    with torch.compiler.set_stance("force_eager"):  # compiling its mask would take longer than all the rest
+        frames = decode(latents.frames, generator, output_type="pt", denormalize=False).frames
     audio = pipe.vocoder(pipe.audio_vae.decode(latents.audio).sample)
     for count in (1, 2, 3, 4):
         pipeline, prompt = encoded("ltx-2.5", count, decoder_steps)
@@ -166,6 +167,20 @@ def test_a_pipeline_without_a_launcher_runs_on_one_worker(ltx_folder, encoded):
     video = pipeline.sample(prompt, settings("ltx-video")).video
     assert pipeline.components.transformer.remote.size == 1
     assert (video - launched.sample(prompt, settings("ltx-video")).video).norm() < 0.05 * video.norm()
+
+
+def test_one_frame_falls_back_on_the_conv_decoder_and_says_so(ltx_folder, encoded, caplog):
+    expected = run_diffusers(load_plain(ltx_folder("ltx-2.5")), "ltx-2.5", num_frames=1)
+    pipeline, prompt = encoded("ltx-2.5")
+    video = pipeline.decode(pipeline.sample(prompt, settings("ltx-2.5", frames=1)))
+    assert_same(video, expected.frames, expected.audio)
+    assert "so the conv decoder is used" in caplog.text
+
+
+def test_a_run_that_diverges_is_an_error_and_not_a_black_video(encoded, lora_file):
+    pipeline, prompt = encoded("ltx-video")
+    with pytest.raises(RuntimeError, match="Step 1 gave values that are not finite"):
+        pipeline.sample(prompt, settings("ltx-video", loras=(Lora(file_ref(lora_file), 1e38),)))
 
 
 def test_a_prompt_past_the_limit_gets_a_warning(encoded, caplog):

@@ -28,6 +28,8 @@ def load_audio_decoder(folder: Path) -> nn.Module:
         strides, multiples = config["strides"][::-1], config["c_mults"]
     except KeyError as error:
         raise ValueError(f"{config_path} lacks {error}. Download it again from the MAGI-2 release.") from None
+    if config.get("final_tanh"):
+        raise ValueError(f"{config_path} sets final_tanh, which MAGI-2's audio decoder lacks. Use the released file.")
     with torch.device("meta"), warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*weight_norm", FutureWarning)  # diffusers' to act on, not the user's
         decoder = OobleckDecoder(*sizes, strides, multiples)

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...parallel import memory
 from ...parallel.decode.tiles import run_tiles
 from ...parallel.files import FileRef
 from ...parallel.weights.blocks import BlockWeights
@@ -17,6 +16,7 @@ from ...parallel.workers.resident import Job, Resident
 from .config import read_config
 from .footprint import ENCODER_BYTES, compute_dtype, decoder_footprint
 from .latents import grid_of, unwhiten
+from .plans import capacity_of
 from .turbo import load_turbo, plan_windows
 
 
@@ -26,8 +26,7 @@ class CodersResident(Resident):
 
     def survey(self, job: Job) -> dict[str, Any]:
         """What the caller needs in order to tell whether a job can fit."""
-        capacity = memory.total_bytes(job.device) // job.sharers
-        return {"device": str(job.device), "capacity": capacity, "machine": asdict(job.machine)}
+        return {"device": str(job.device), "capacity": capacity_of(job), "machine": asdict(job.machine)}
 
     def encode_texts(self, job: Job, texts: list[str]) -> list[dict[str, Any]] | None:
         """For each text its `features`, the feature of its image `marker`, and its `length` before any cut."""
@@ -52,9 +51,7 @@ class CodersResident(Resident):
             return None
         from .image import encode_image, load_image_encoder
 
-        return encode_image(
-            load_image_encoder(self._folder / "vae").to(job.device, torch.float32), pixels.to(job.device)
-        )
+        return encode_image(load_image_encoder(self._folder / "vae").to(job.device).float(), pixels.to(job.device))
 
     def decode_audio(self, job: Job, audio: Tensor) -> Tensor | None:
         if not _takes_over(job):

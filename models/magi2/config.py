@@ -9,6 +9,8 @@ from typing import Any, TypeVar
 
 Settings = TypeVar("Settings", "PreviewConfig", "RefinerConfig", "Window", "Sampling")
 
+TRAINING_STEPS = 1000
+
 
 @dataclass(frozen=True)
 class PreviewConfig:
@@ -165,6 +167,10 @@ _FIXED = {
     "arch_config.mhc_config.enable": True,
     "arch_config.moe_config.score_func": "sigmoid",
     "arch_config.moe_config.route_norm": True,
+    "evaluation_config.fps": 12.5,
+    "evaluation_config.vae_stride": [8, 16, 16],
+    "evaluation_config.use_negative_prompt": True,
+    "evaluation_config.use_turbo_vae": True,
     "evaluation_config.use_cfg_trick": False,
     "evaluation_config.use_dynamic_cfg": False,
     "evaluation_config.use_skimmed_cfg_linear": False,
@@ -206,16 +212,24 @@ def read_config(folder: Path) -> Config:
     """The settings of the checkpoint in `folder`."""
     config = Config()
     with _official_file(folder / "configs" / "magi2_preview.json") as values:
+        inherited = values
         preview = _override(config.preview, _PREVIEW_KEYS, values)
         sampling = _override(config.sampling, _PREVIEW_SAMPLING_KEYS, values)
         _check_heads(preview)
         if preview.width % preview.num_expert_heads or preview.top_k > preview.experts_per_head:
             raise ValueError("the expert heads must divide hidden_size, and top_k cannot exceed num_experts")
     with _official_file(folder / "configs" / "magi2_refiner.json") as values:
+        for key in (*_PREVIEW_KEYS.values(), *_PREVIEW_SAMPLING_KEYS.values()):
+            # The official code would sample another preview when it is going to refine.
+            if key in values and values[key] != inherited.get(key):
+                raise ValueError(f"{key} is a setting of the preview, which is read only from magi2_preview.json")
+        values = inherited | values
         refiner = _override(config.refiner, _REFINER_KEYS, values)
         refiner = replace(refiner, window=_override(refiner.window, _WINDOW_KEYS, values))
         sampling = _override(sampling, _REFINER_SAMPLING_KEYS, values)
         _check_heads(refiner)
+        if sampling.noise_index >= TRAINING_STEPS:
+            raise ValueError(f"{_REFINER_SAMPLING_KEYS['noise_index']} must be below {TRAINING_STEPS}")
     return Config(preview, refiner, sampling)
 
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ...parallel.files import FileRef
+from ...parallel.layout import Mesh
 from ...parallel.weights.blocks import BlockWeights
 from ...parallel.weights.modes import choose_mode
 from ...parallel.workers.resident import Job, Resident
@@ -15,8 +16,8 @@ from .checkpoint import assign_weights, check_tensors, map_shards
 from .config import PreviewConfig, RefinerConfig, read_config
 from .experts import is_expert_weight, require_grouped_products, share_experts
 from .footprint import Footprint, compute_dtype
-from .latents import grid_of
-from .plans import plan_call
+from .latents import Grid, grid_of
+from .plans import Plan, Site, capacity_of, plan_call
 from .preview import Preview
 from .refiner import Refiner
 from .split import Conditioning, Passes, preview_samples, run_preview, run_refiner
@@ -37,18 +38,27 @@ def map_transformer(folder: Path, config: PreviewConfig | RefinerConfig) -> dict
 
 
 class _Transformer(Resident):
-    def __init__(self, model: Preview | Refiner, tensors: dict[str, Tensor]) -> None:
+    def __init__(self, job: Job, model: Preview | Refiner, tensors: dict[str, Tensor]) -> None:
         # By name within the model and within a layer: `BlockWeights` asks by both.
         self._dtypes = {name: p.dtype for part in (model, *model.layers) for name, p in part.named_parameters()}
         self._layers = assign_weights(model, tensors).layers
         self._whole = model
         self._served: list[BlockWeights] = []
         self._working = 0
+        self._capacity = int(min(job.group.share_numbers(capacity_of(job)))[0])
 
     def offload(self) -> None:
         for weights in self._served:
             weights.offload()
         self._served = []
+
+    def _plan(self, job: Job, grid: Grid, other_tokens: list[int]) -> tuple[Plan, Mesh | None]:
+        site = Site(job.device, self._capacity, job.machine, job.weights, job.layout)
+        plan = plan_call(self._whole.config, grid, other_tokens, site)
+        if not plan.for_memory:
+            return plan, job.plan(plan.work)
+        job.note("layout", f"{plan.layout} on all {job.group.size} workers (a faster layout would not fit in memory)")
+        return plan, Mesh.of(job.group, plan.layout)
 
     def _serve(self, job: Job, footprint: Footprint) -> tuple[BlockWeights, BlockWeights]:
         """The layers' weights, and those that always stay on the device. Nothing is placed yet."""
@@ -89,13 +99,12 @@ class PreviewResident(_Transformer):
             self.model = Preview(config, dtype, share)
         tensors = map_transformer(folder, config)
         own = {name: tensor[share.start : share.stop] for name, tensor in tensors.items() if is_expert_weight(name)}
-        super().__init__(self.model, tensors | own)
+        super().__init__(job, self.model, tensors | own)
 
     def predict(self, job: Job, video: Tensor, audio: Tensor, conditioning: Conditioning, timestep: int) -> Passes:
         samples, grid = preview_samples(video, audio, conditioning), grid_of(video)
         others = [sum(map(len, sample)) - math.prod(grid) for sample in samples]
-        plan = plan_call(self.model.config, grid, others, job.layout, job.machine, job.device)
-        mesh = job.plan(plan.work)
+        plan, mesh = self._plan(job, grid, others)
         assert mesh is not None, "every rank holds experts"
         layers, rest = self._serve(job, plan.footprint)
         rest.place(job)
@@ -109,12 +118,10 @@ class RefinerResident(_Transformer):
         config = read_config(folder).refiner
         with torch.device("meta"):
             self.model = Refiner(config, compute_dtype(job.device))
-        super().__init__(self.model, map_transformer(folder, config))
+        super().__init__(job, self.model, map_transformer(folder, config))
 
     def predict(self, job: Job, video: Tensor, audio: Tensor, texts: Sequence[Tensor]) -> Passes:
-        others = [len(audio) + len(text) for text in texts]
-        plan = plan_call(self.model.config, grid_of(video), others, job.layout, job.machine, job.device)
-        mesh = job.plan(plan.work)
+        plan, mesh = self._plan(job, grid_of(video), [len(audio) + len(text) for text in texts])
         layers, rest = self._serve(job, plan.footprint)
         if mesh is None:
             for _ in range(len(texts) // plan.layout.batch):

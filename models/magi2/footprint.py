@@ -45,6 +45,13 @@ class Footprint:
     def total(self, mode: str) -> int:
         return self.weights(mode) + self.working
 
+    def leanest_mode(self, wish: str) -> str:
+        """Among those that the user's `weights` allows."""
+        return min(MODES, key=self.total) if wish == "auto" else wish
+
+    def least(self, wish: str) -> int:
+        return self.total(self.leanest_mode(wish))
+
 
 def compute_dtype(device: torch.device) -> torch.dtype:
     return torch.float32 if device.type == "cpu" else torch.bfloat16

@@ -19,8 +19,9 @@ from ...parallel.files import FileRef
 from ...parallel.workers.placement import Placement
 from ..pipeline import Latents, Progress, Prompt, Settings, Tier, Video, no_progress
 from .audio import SAMPLE_RATE, load_audio_decoder, resample
+from .budget import check_decoder, check_transformer
 from .clip import TIERS, TRAINED_FRAMES, audio_length, grid_for, preview_settings, refiner_settings
-from .config import read_config
+from .config import PreviewConfig, RefinerConfig, read_config
 from .denoisers import map_transformer
 from .image import fit_image, load_image_encoder
 from .latents import PIXELS_PER_CELL
@@ -138,14 +139,15 @@ class Magi2Pipeline:
     def _check_preview(self, settings: Settings, text_tokens: int, pixels: Tensor | None) -> None:
         image_tokens = 0 if pixels is None else math.prod(pixels.shape[3:]) // PIXELS_PER_CELL**2 + 1
         others = [text_tokens + audio_length(settings) + image_tokens] * _branches(settings)
-        capacity = self._workers.capacity()
-        capacity.check_transformer(self._config.preview, grid_for(settings), others)
-        capacity.check_decoder(self._turbo, grid_for(settings))
+        self._check_memory(self._config.preview, settings, others)
 
     def _check_refiner(self, settings: Settings, text_tokens: int) -> None:
-        capacity = self._workers.capacity()
-        capacity.check_transformer(self._config.refiner, grid_for(settings), [text_tokens] * _branches(settings))
-        capacity.check_decoder(self._turbo, grid_for(settings))
+        self._check_memory(self._config.refiner, settings, [text_tokens] * _branches(settings))
+
+    def _check_memory(self, config: PreviewConfig | RefinerConfig, settings: Settings, other_tokens: list[int]) -> None:
+        site, grid = self._workers.survey(), grid_for(settings)
+        check_transformer(config, grid, other_tokens, site)
+        check_decoder(self._turbo, grid, site)
 
 
 def _require_decoder(decoder: str) -> None:

@@ -9,7 +9,7 @@ from diffusers import UniPCMultistepScheduler
 from torch import Tensor
 from torch.nn import functional
 
-_TRAINING_STEPS = 1000
+from .config import TRAINING_STEPS
 
 # (latents, integer timestep) to one velocity per latent: batch 2 with the conditional branch first, or batch 1.
 Predict = Callable[[Sequence[Tensor], int], Sequence[Tensor]]
@@ -54,9 +54,7 @@ def denoise(
 
 def signal_scale(noise_index: int) -> float:
     """How much of the preview survives the hand-off: a zero-terminal-SNR diffusion schedule, read at one index."""
-    if not 0 <= noise_index < _TRAINING_STEPS:
-        raise ValueError(f"The refiner's noise index is {noise_index}; it must be from 0 to {_TRAINING_STEPS - 1}.")
-    betas = np.linspace(math.sqrt(0.00085), math.sqrt(0.012), _TRAINING_STEPS) ** 2
+    betas = np.linspace(math.sqrt(0.00085), math.sqrt(0.012), TRAINING_STEPS) ** 2
     signal = np.sqrt(np.cumprod(1 - betas))
     return float((signal[noise_index] - signal[-1]) * signal[0] / (signal[0] - signal[-1]))
 

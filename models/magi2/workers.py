@@ -9,18 +9,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...parallel.decode.tiles import in_order
+from ...parallel.decode.tiles import DoesNotFit, in_order
 from ...parallel.files import FileRef
 from ...parallel.layout import Layout
+from ...parallel.memory import gigabytes
 from ...parallel.planner import Machine
 from ...parallel.workers.messages import map_leaves
 from ...parallel.workers.placement import Placement
 from ...parallel.workers.remote import Remote
 from ...parallel.workers.reuse import Reused
-from .budget import Capacity
 from .config import Config
 from .footprint import ENCODER_BYTES, decoder_footprint, preview_footprint, refiner_footprint
 from .latents import grid_of
+from .plans import Site
 from .split import Conditioning, join_velocities
 from .text import MAX_TOKENS
 from .turbo import TurboConfig
@@ -40,10 +41,11 @@ class Workers:
         self.coders = Remote(placement, "models.magi2.coders:CodersResident", folder, weight_bytes=0)
         self._spread = Layout(ulysses=self.preview.size)
 
-    def capacity(self) -> Capacity:
+    def survey(self) -> Site:
         """Starts the workers, and loads nothing."""
         smallest = min(self.coders.call("survey"), key=lambda rank: rank["capacity"])
-        return Capacity(smallest["device"], smallest["capacity"], Machine(**smallest["machine"]), self.placement)
+        device, machine = torch.device(smallest["device"]), Machine(**smallest["machine"])
+        return Site(device, smallest["capacity"], machine, self.placement.weights, self.placement.layout)
 
     def encode_texts(self, texts: Sequence[str]) -> list[dict[str, Any]]:
         encoded = self.coders.call("encode_texts", {"texts": list(texts)}, working_bytes=ENCODER_BYTES)[0]
@@ -71,19 +73,24 @@ class Workers:
     def predict_refiner(self, texts: Sequence[Tensor], latents: Sequence[Tensor], timestep: int = 0) -> list[Tensor]:
         """Like `predict_preview`. The audio latent may be left out, as it is when refining; the timestep is unused."""
         video = latents[0][0]
-        audio = latents[1][0] if len(latents) > 1 else video.new_empty(0, 64)
+        audio = latents[1][0] if len(latents) > 1 else video.new_empty(0, self._config.refiner.audio_channels)
         arguments, grid = {"video": video, "audio": audio, "texts": list(map(Reused, texts))}, grid_of(video)
         needs = refiner_footprint(self._config.refiner, grid, 0, self._spread, _GPU)
         results = self.refiner.call("predict", arguments, working_bytes=needs.working)
-        return join_velocities(results, len(texts), grid, block_order(grid, self._config.refiner.window))[
-            : len(latents)
-        ]
+        order = block_order(grid, self._config.refiner.window)
+        return join_velocities(results, len(texts), grid, order)[: len(latents)]
 
     def decode_video(self, video: Tensor) -> Generator[Tensor, None, None]:
         """Runs of frames [1, 3, n, H, W] in order, roughly in [-1, 1]. Closing the iterator cancels the rest."""
         working = decoder_footprint(TurboConfig(), grid_of(video), _GPU).working
         with closing(self.coders.stream("decode_video", {"video": video}, working_bytes=working)) as emitted:
-            yield from in_order(emitted)
+            try:
+                yield from in_order(emitted)
+            except DoesNotFit:  # smaller windows would give another picture
+                raise DoesNotFit(
+                    f"A worker ran out of memory in MAGI-2's decoder, which needs about {gigabytes(working)} at this "
+                    "size. Close other programs that use its GPU, or make the video smaller."
+                ) from None
 
     def decode_audio(self, audio: Tensor) -> Tensor:
         """[2, 2048 L], not yet resampled."""

@@ -1,10 +1,17 @@
 """Residents that report on themselves. They run on the workers."""
 
-from splitreel.models.magi2.denoisers import PreviewResident
+import time
+
+from splitreel.models.magi2.denoisers import PreviewResident, RefinerResident
 from splitreel.models.magi2.experts import is_expert_weight
+from splitreel.parallel import memory
+
+FREE_BYTES = memory.free_bytes
 
 
 class Preview(PreviewResident):
+    finished_slowly = False
+
     def expert_weights(self, job):
         """For each expert tensor, its bytes and the file that it is mapped from, if any."""
         with open("/proc/self/maps") as maps:
@@ -18,3 +25,34 @@ class Preview(PreviewResident):
     def leave_device(self, job, ranks):
         if job.group.rank in ranks:
             self.offload()
+
+    def pretend_free(self, job, num_bytes):
+        """Until called with None, this worker's device seems to have so much free."""
+        memory.free_bytes = FREE_BYTES if num_bytes is None else lambda device: num_bytes
+
+    def resident_bytes(self, job):
+        return sum(weights.resident_bytes for weights in self._served)
+
+    def predict_slowly(self, job, **arguments):
+        """Says when it has reached a layer, and lingers there so that a cancel finds it."""
+        checkpoint = job.checkpoint
+
+        def linger():
+            checkpoint()
+            job.emit(None)
+            time.sleep(0.3)
+
+        job.checkpoint = linger
+        self.predict(job, **arguments)
+        self.finished_slowly = True
+
+    def has_finished_slowly(self, job):
+        return self.finished_slowly
+
+
+class Cramped(RefinerResident):
+    """Plans as if the devices were tiny."""
+
+    def __init__(self, job, source):
+        super().__init__(job, source)
+        self._capacity = 0

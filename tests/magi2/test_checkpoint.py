@@ -7,7 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from splitreel.models.magi2.config import Config, PreviewConfig, RefinerConfig, read_config
+from splitreel.models.magi2.config import Config, PreviewConfig, RefinerConfig, Sampling, read_config
 from splitreel.models.magi2.pipeline import Magi2Pipeline
 from splitreel.models.magi2.preview import Preview
 from splitreel.models.magi2.refiner import Refiner
@@ -73,6 +73,31 @@ def test_configs_set_the_sampler_and_the_window(folder):
     window = config.refiner.window
     assert (config.sampling.steps, config.sampling.refiner_shift) == (9, 3.0)
     assert (window.block_side, window.frame_radius, window.row_radius, window.full_layers) == (2, 0, 2, (1,))
+
+
+def test_the_refiners_config_extends_the_previews_and_cannot_change_it(folder):
+    preview, refiner = folder / "configs/magi2_preview.json", folder / "configs/magi2_refiner.json"
+    edit_json(preview, lambda c: c.update(evaluation_config={"shift": 6, "magi2_refiner_noise_value": 100}))
+    edit_json(refiner, lambda c: c.update(evaluation_config={"shift": 6}))
+    assert read_config(folder).sampling == Sampling(shift=6, noise_index=100)
+    edit_json(refiner, lambda c: c.update(evaluation_config={"shift": 3}))
+    assert "magi2_refiner.json: evaluation_config.shift is a setting of the preview" in refusal(folder)
+    edit_json(refiner, lambda c: c.update(evaluation_config={"magi2_refiner_noise_value": 1000}))
+    assert "magi2_refiner_noise_value must be below 1000" in refusal(folder)
+
+
+def test_configs_and_indexes_read_the_same_as_windows_editors_save_them(folder, config):
+    for path in [*folder.glob("configs/*.json"), *folder.glob("*/*.index.json"), *folder.glob("turbo_vae/*.json")]:
+        text = json.dumps(json.loads(path.read_text()), indent=1)
+        path.write_bytes(text.replace("\n", "\r\n").encode("utf-8-sig"))
+    Magi2Pipeline(file_ref(folder))
+    assert read_config(folder) == config
+
+
+def test_an_audio_decoder_of_another_kind_is_refused(folder):
+    path = folder / "stable-audio-open-1.0/model_config.json"
+    path.write_text(path.read_text().replace('"latent_dim"', '"final_tanh": true, "latent_dim"'))
+    assert "sets final_tanh" in refusal(folder)
 
 
 @pytest.mark.parametrize(

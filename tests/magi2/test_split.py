@@ -1,10 +1,14 @@
-"""Every layout and every weights mode gives one worker's result."""
+"""Every layout gives one worker's result."""
 
-import sys
+import json
+import math
+import shutil
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
+from splitreel.models.magi2.config import read_config
 from splitreel.models.magi2.costs import preview_workload, step_cost
 from splitreel.models.magi2.tokens import audio_span, image_spans, text_span
 from splitreel.models.magi2.workers import Workers
@@ -12,22 +16,10 @@ from splitreel.parallel.files import file_ref
 from splitreel.parallel.layout import Layout
 from splitreel.parallel.workers import pool
 from splitreel.parallel.workers.messages import Packet
-from splitreel.parallel.workers.placement import Placement
 from splitreel.parallel.workers.remote import Remote
 from support.magi2_vectors import VECTORS, check_vector, read_vector, run_vector
 
 PAIR, WINDOW, HANDOFF = (VECTORS / f"{name}.safetensors" for name in ("preview_cfg_pair", "refiner_window", "handoff"))
-linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-
-
-@pytest.fixture
-def reporting(magi2_folder, config, workers):
-    def build(count, **options):
-        model = Workers(file_ref(magi2_folder), config, workers(count, **options))
-        model.preview = Remote(model.placement, "plugins.magi2.residents:Preview", file_ref(magi2_folder))
-        return model
-
-    return build
 
 
 def collectives(remote):
@@ -86,35 +78,14 @@ def test_positions_that_the_vectors_do_not_reach():
     assert [span.positions.tolist() for span in spans] == positions
 
 
-@pytest.mark.parametrize(("weights", "layout"), [("stream", "ulysses"), ("shard", "ulysses"), ("shard", "ulysses=2")])
-def test_streamed_and_sharded_weights_equal_resident_ones_bit_for_bit(magi2, weights, layout):
-    # The last layout leaves a rank idle, which only the refiner allows.
-    for path in (HANDOFF,) if "=" in layout else (PAIR, HANDOFF):
-        case, _ = read_vector(path)
-        model, resident = magi2(3, layout=layout, weights=weights), magi2(3, layout=layout, weights="replicate")
-        torch.testing.assert_close(run_vector(case, model), run_vector(case, resident), rtol=0, atol=0)
-    assert ("weights" in collectives(model.refiner)) == (weights == "shard")
-
-
-@linux
-@pytest.mark.parametrize("weights", ["replicate", "shard", "stream"])
-def test_each_worker_holds_an_even_share_of_the_experts(reporting, weights):
-    model = reporting(4, weights=weights)  # six heads over four ranks
-    check_vector(PAIR, model)
-    streamed = weights == "stream"
-    whole = 2 * 3 * 48 * 32 * 48 * (2 if streamed else 4)
-    for held in model.preview.call("expert_weights"):
-        assert sum(num_bytes for num_bytes, _ in held) == pytest.approx(whole / 4, rel=0.05)
-        assert {file is not None for _, file in held} == {streamed}
-
-
-@linux
-def test_weights_that_left_one_device_come_back(reporting):
-    model = reporting(2, weights="auto")
-    check_vector(PAIR, model)
-    model.preview.call("leave_device", {"ranks": [1]})
-    assert [{file is None for _, file in held} for held in model.preview.call("expert_weights")] == [{True}, {False}]
-    check_vector(PAIR, model)
+def test_auto_splits_the_tokens_where_a_faster_layout_would_not_fit(magi2_folder, config, workers):
+    model = Workers(file_ref(magi2_folder), config, workers(2, layout="auto"))
+    model.refiner = Remote(model.placement, "plugins.magi2.residents:Cramped", file_ref(magi2_folder))
+    case, expected = read_vector(WINDOW)
+    both = run_vector(case | {"negative_text": case["text"]}, model)["video_velocity"]
+    torch.testing.assert_close(both, expected["video_velocity"].expand_as(both), rtol=0, atol=case["atol"])
+    assert "would not fit in memory" in model.refiner.crew.status()["notes"]["layout"]
+    assert "ulysses_in" in collectives(model.refiner)
 
 
 def test_traffic_follows_the_formula_and_every_layer_can_be_cancelled(magi2, config):
@@ -146,16 +117,24 @@ def test_conditioning_crosses_once_a_run(magi2, monkeypatch):
     assert sizes == [latents + sum(tensor.nbytes for tensor in fresh.values()), latents, latents]
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("weights", ["replicate", "shard", "stream"])
-@pytest.mark.parametrize(
-    ("name", "tolerance"), [("preview_i2v", 0.2), ("refiner_window", 0.02), ("turbo_decode", 0.04)]
-)
-def test_gpus_are_as_close_as_bfloat16_allows(magi2_folder, config, weights, name, tolerance):
-    """In bfloat16 the official code is itself 4-15%, under 1% and 2% away from these vectors."""
-    devices = "auto" if torch.cuda.device_count() > 1 else "0,0"
-    model = Workers(file_ref(magi2_folder), config, Placement(devices, weights, "ulysses"))
-    case, expected = read_vector(VECTORS / f"{name}.safetensors")
-    computed = run_vector(case, model)
-    for key, wanted in expected.items():
-        assert (computed[key].float() - wanted).norm() <= tolerance * wanted.norm()
+def test_a_config_with_a_soft_cap_and_two_sinks(magi2_folder, workers, tmp_path):
+    """Two sinks that each weigh half are the released one sink. A cap far above the scores changes nothing."""
+    case, expected = read_vector(PAIR)
+    for name in ("preview", "configs"):
+        shutil.copytree(magi2_folder / name, tmp_path / name)
+    for shard in (magi2_folder / "preview").glob("*.safetensors"):
+        tensors = load_file(shard)
+        halved = {key: sink.repeat(2, 1) - math.log(2) for key, sink in tensors.items() if key.endswith("sinks")}
+        save_file(tensors | halved, tmp_path / "preview" / shard.name)
+
+    def velocity(cap, count, layout="ulysses"):
+        path = tmp_path / "configs/magi2_preview.json"
+        sizes = json.loads(path.read_text())["arch_config"]
+        path.write_text(json.dumps({"arch_config": sizes | {"attn_softcap": cap, "attn_sinks": {"sink_token_num": 2}}}))
+        model = Workers(file_ref(tmp_path), read_config(tmp_path), workers(count, layout))
+        return run_vector(case, model)["video_velocity"]
+
+    torch.testing.assert_close(velocity(1e5, 2), expected["video_velocity"], rtol=0, atol=1e-4)
+    capped = velocity(1.0, 1)
+    assert (capped - expected["video_velocity"]).abs().max() > 0.01
+    torch.testing.assert_close(velocity(1.0, 4, "ring=2 ulysses=2"), capped, rtol=0, atol=1e-4)

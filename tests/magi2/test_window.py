@@ -64,13 +64,11 @@ def test_refiner_memory_grows_linearly_to_ten_times_the_tokens(config):
     for parameter in model.parameters():
         parameter.zero_()
     del model.layers[1:]
-    peaks = {}
+    per_token = []
     for factor in (1, 3, 10):
-        video = torch.zeros(48, 8 * factor, 8, 24)
+        video = torch.zeros(48, 8, 8, 32 * factor)
         with Meter() as meter:
             run_refiner(model, video, torch.zeros(0, 64), [torch.zeros(9, 80)], Mesh.alone(), KERNELS)
-        peaks[factor] = meter.peak
-    assert peaks[3] <= 3 * peaks[1] and peaks[10] <= 10 * peaks[1]
-    # A fixed part would hide a quadratic one from the lines above; the slope shows it.
-    assert (peaks[10] - peaks[3]) / 7 <= 1.1 * (peaks[3] - peaks[1]) / 2
-    assert peaks[10] < video[0].numel() ** 2 / 2  # half of a boolean mask
+        per_token.append(meter.peak / video[0].numel())
+    # A boolean mask alone would add 2048 bytes a token to the first figure, and 20,480 to the last.
+    assert max(per_token) <= 1.15 * per_token[0] < 6000

@@ -12,7 +12,10 @@ from splitreel.parallel.group import Group
 
 
 class Meter(TorchDispatchMode):
-    """The most bytes alive at once among tensors made inside the block, and the calls and FLOPs of each operator."""
+    """The most bytes alive at once among tensors made inside the block, and the calls and FLOPs of each operator.
+
+    It also refuses an operator whose tensors are on different devices, as CUDA does and the meta device does not.
+    """
 
     def __init__(self, device_type="cpu"):
         super().__init__()
@@ -22,8 +25,10 @@ class Meter(TorchDispatchMode):
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         kwargs = kwargs or {}
-        result = func(*args, **kwargs)
         name = func.overloadpacket.__name__
+        devices = {leaf.device for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor) and leaf.ndim}
+        assert len(devices) <= 1 or name == "copy_", f"{name} mixes {devices}"
+        result = func(*args, **kwargs)
         self.calls[name] += 1
         if name in ("mm", "bmm", "addmm", "_grouped_mm"):
             self.flops += 2 * result.numel() * args[2 if name == "addmm" else 1].shape[-2]

@@ -14,6 +14,12 @@ from .magi2_tiny import DATA
 VECTORS = DATA / "vectors"
 
 
+def is_vector(path):
+    """Weights are safetensors files too."""
+    with safe_open(path, "pt") as file:
+        return any(name.startswith("out.") for name in file.keys())  # noqa: SIM118
+
+
 def read_vector(path):
     """Its inputs and scalars in one dict, and its expected outputs."""
     with safe_open(path, "pt") as file:
@@ -81,8 +87,8 @@ def _preview_sample(case, model):
 
 
 def _refiner_forward(case, model):
-    velocities = model.predict_refiner(_texts(case), [case["video"], case.get("audio", torch.zeros(1, 0, 64))])
-    return dict(zip(("video_velocity", "audio_velocity"), velocities, strict=True))
+    velocities = model.predict_refiner(_texts(case), [case[name] for name in ("video", "audio") if name in case])
+    return dict(zip(("video_velocity", "audio_velocity"), velocities, strict=False))
 
 
 def _handoff(case, model):

@@ -1,0 +1,145 @@
+"""Where the weights are: shared out, sharded, streamed, offloaded, and on another host."""
+
+import sys
+from contextlib import closing, contextmanager
+from dataclasses import replace
+
+import pytest
+import torch
+
+from splitreel.models.magi2.coders import CodersResident
+from splitreel.models.magi2.denoisers import PreviewResident, RefinerResident
+from splitreel.models.magi2.footprint import preview_footprint
+from splitreel.models.magi2.workers import Workers
+from splitreel.parallel.files import file_ref
+from splitreel.parallel.layout import Layout
+from splitreel.parallel.workers.remote import Remote
+from splitreel.parallel.workers.resident import Job
+from support.magi2_vectors import VECTORS, check_vector, read_vector, run_vector
+
+PAIR, HANDOFF = (VECTORS / f"{name}.safetensors" for name in ("preview_cfg_pair", "handoff"))
+linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+
+
+@pytest.fixture
+def reporting(magi2_folder, config, workers):
+    def build(count, **options):
+        model = Workers(file_ref(magi2_folder), config, workers(count, **options))
+        model.preview = Remote(model.placement, "plugins.magi2.residents:Preview", file_ref(magi2_folder))
+        return model
+
+    return build
+
+
+def experts_on_device(model):
+    """By rank. Those that are not are still views of the files."""
+    return [all(file is None for _, file in held) for held in model.preview.call("expert_weights")]
+
+
+@contextmanager
+def full_devices(model):
+    model.preview.call("pretend_free", {"num_bytes": 0})
+    try:
+        yield
+    finally:
+        model.preview.call("pretend_free", {"num_bytes": None})
+
+
+def preview_arguments():
+    case, _ = read_vector(PAIR)
+    conditioning = {"texts": [case["text"][0]], "images": [], "markers": []}
+    return {"video": case["video"][0], "audio": case["audio"][0], "conditioning": conditioning, "timestep": 700}
+
+
+@pytest.mark.parametrize(("weights", "layout"), [("stream", "ulysses"), ("shard", "ulysses"), ("shard", "ulysses=2")])
+def test_streamed_and_sharded_weights_equal_resident_ones_bit_for_bit(magi2, weights, layout):
+    # The last layout leaves a rank idle, which only the refiner allows.
+    for path in (HANDOFF,) if "=" in layout else (PAIR, HANDOFF):
+        case, _ = read_vector(path)
+        model, resident = magi2(3, layout=layout, weights=weights), magi2(3, layout=layout, weights="replicate")
+        torch.testing.assert_close(run_vector(case, model), run_vector(case, resident), rtol=0, atol=0)
+    assert ("weights" in model.refiner.costs[0]["collectives"]) == (weights == "shard")
+
+
+@linux
+@pytest.mark.parametrize("weights", ["replicate", "shard", "stream"])
+def test_each_worker_holds_an_even_share_of_the_experts(reporting, weights):
+    model = reporting(4, weights=weights)  # six heads over four ranks
+    check_vector(PAIR, model)
+    streamed = weights == "stream"
+    whole = 2 * 3 * 48 * 32 * 48 * (2 if streamed else 4)
+    for held in model.preview.call("expert_weights"):
+        assert sum(num_bytes for num_bytes, _ in held) == pytest.approx(whole / 4, rel=0.05)
+        assert {file is not None for _, file in held} == {streamed}
+
+
+@linux
+def test_weights_that_left_one_device_come_back(reporting):
+    model = reporting(2, weights="auto")
+    check_vector(PAIR, model)
+    model.preview.call("leave_device", {"ranks": [1]})
+    assert experts_on_device(model) == [True, False]
+    check_vector(PAIR, model)
+
+
+def test_a_shard_is_a_quarter_of_the_layers_and_the_parts_outside_them(reporting, config):
+    model = reporting(4, weights="shard")
+    check_vector(PAIR, model)
+    whole = preview_footprint(config.preview, 1, Layout(), torch.device("cpu"))
+    for resident in model.preview.call("resident_bytes"):
+        assert resident - whole.outside == pytest.approx((sum(whole.dense) + sum(whole.experts)) / 4, rel=0.01)
+
+
+@linux
+@pytest.mark.parametrize(
+    "stage",
+    [lambda model: check_vector(HANDOFF, model), lambda model: model.encode_texts(["A"])],
+    ids=["refiner", "text"],
+)
+def test_stages_take_turns_on_a_full_device_and_auto_then_streams(reporting, stage):
+    model = reporting(2, weights="auto")
+    model.preview.call("leave_device", {"ranks": [0, 1]})
+    check_vector(PAIR, model)
+    assert experts_on_device(model) == [True, True]
+    with full_devices(model):
+        stage(model)
+        assert not experts_on_device(model)[0]
+        check_vector(PAIR, model)
+        assert experts_on_device(model) == [False, False]
+        assert model.preview.crew.status()["notes"]["weights"].startswith("stream (the model needs")
+
+
+@pytest.mark.parametrize("weights", ["replicate", "shard", "stream"])
+def test_a_cancel_between_layers_keeps_the_workers_and_the_model(reporting, weights):
+    model = reporting(2, weights=weights)
+    check_vector(PAIR, model)
+    crew = model.preview.crew
+    before = crew.starts, crew.loads
+    with closing(model.preview.stream("predict_slowly", preview_arguments())) as layers:
+        next(layers)
+    assert model.preview.call("has_finished_slowly") == [False, False]
+    check_vector(PAIR, model)
+    assert (crew.starts, crew.loads) == before
+
+
+def test_a_worker_on_another_host_reads_only_its_own_copy(magi2_folder):
+    here = file_ref(magi2_folder, f"diffusers/{magi2_folder.name}")
+    away = here | {"path": str(magi2_folder.with_name("a folder of the main host"))}
+    arguments = preview_arguments()
+    video, audio, texts = arguments["video"][:, :1, :1], arguments["audio"][:2], arguments["conditioning"]["texts"]
+
+    @torch.inference_mode()
+    def every_part(job, source):
+        pixels, coders = [], CodersResident(job, source)
+        coders.decode_video(replace(job, emit=pixels.append), video[None, ..., :1])
+        return [
+            PreviewResident(job, source).predict(job, **arguments),
+            RefinerResident(job, source).predict(job, video, audio, texts),
+            coders.encode_texts(job, ["A kite."]),
+            coders.encode_image(job, torch.ones(1, 3, 1, 32, 32)),
+            coders.decode_audio(job, audio[None]),
+            pixels,
+        ]
+
+    other_host = replace(Job.alone(), roots=[str(magi2_folder.parent)])
+    torch.testing.assert_close(every_part(other_host, away), every_part(Job.alone(), here), rtol=0, atol=0)

@@ -9,6 +9,7 @@ import socket
 import subprocess
 import time
 import urllib.error
+import urllib.parse
 import urllib.request
 import uuid
 from pathlib import Path
@@ -117,14 +118,12 @@ class ComfyServer:
         return json.loads(self.run({"1": {"class_type": "TestCall", "inputs": inputs}})["1"]["text"][0])
 
     def pool(self, devices):
-        return self.call("support.in_server:status", devices=devices)
+        """A pool's status, even while a prompt runs."""
+        return self.get(f"/test/pool?devices={urllib.parse.quote(devices)}")
 
     def log_tail(self):
-        return "\n".join(
-            line[:200]
-            for line in self.log.read_text(errors="replace").splitlines()[-80:]
-            if line.strip(" ^") and "site-packages" not in line
-        )
+        lines = self.log.read_text(errors="replace").rpartition("got prompt")[2].splitlines()
+        return "\n".join([line[:200] for line in lines if line.strip(" ^~") and "site-packages" not in line][-60:])
 
     def _wait_until_up(self):
         deadline = time.monotonic() + 180

@@ -119,15 +119,9 @@ def assert_next_prompt_is_right(comfy, launcher):
     assert error(comfy, "launched", "stock") <= 1e-4
 
 
-def live_pool(comfy, devices):
-    """A pool's status, even while a prompt runs."""
-    pools = comfy.get("/splitreel/status")["pools"]
-    return next((pool for pool in pools if pool["devices"] == devices), {"calls": 0, "models": 0})
-
-
 def start_sampling(comfy, launcher, size=(256, 256, 17), calls=4):
     """Queue a prompt that would run for minutes, and return its id and the pool's status once it is under way."""
-    target = live_pool(comfy, launcher["devices"])["calls"] + calls
+    target = comfy.pool(launcher["devices"])["calls"] + calls
     prompt = comfy.queue(text_to_latent(launcher, "never", size=size, seed=comfy.fresh_seed(), steps=5000, cfg=1.0))
-    wait_until(lambda: live_pool(comfy, launcher["devices"])["calls"] >= target, 180, "sampling starts")
-    return prompt, live_pool(comfy, launcher["devices"])
+    wait_until(lambda: comfy.pool(launcher["devices"])["calls"] >= target, 180, "sampling starts")
+    return prompt, comfy.pool(launcher["devices"])

@@ -72,8 +72,14 @@ class TestText:
         return ([[context, padded if family == "video" else {"unprocessed_ltxav_embeds": True}]],)
 
 
+async def pool_status(request):
+    """All that the pack knows of a pool, with the process ids and counts that its own route leaves out."""
+    return sys.modules["aiohttp.web"].json_response(resolve("support.in_server:status")(request.query["devices"]))
+
+
 if "comfy" in sys.modules and str(TESTS) not in sys.path:
     sys.path.append(str(TESTS))
     sys.meta_path.insert(0, Alias())
+    sys.modules["server"].PromptServer.instance.routes.get("/test/pool")(pool_status)
 
 NODE_CLASS_MAPPINGS = {node.__name__: node for node in (TestCall, TestMake, TestText)}

@@ -1,0 +1,97 @@
+"""The parts of the fault tests that run inside ComfyUI, or inside its workers."""
+
+import importlib
+import json
+from contextlib import ExitStack
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+
+from splitreel.models.comfy_ltx import host
+from splitreel.parallel.hooks import replaced
+from splitreel.parallel.workers import crews
+from splitreel.parallel.workers.placement import Placement
+from splitreel.parallel.workers.remote import Remote
+from splitreel.parallel.workers.resident import Resident
+
+_updates = ExitStack()
+
+
+def set_silence(devices, seconds):
+    crew = crews.crew_for(Placement(devices).team())
+    with crews.turn_of(crew):
+        crew.ready_pool().deadlines.silence = seconds
+
+
+def update_workers(update):
+    Remote(Placement("cpu:2"), "plugins.faults.inside:Updater", host.describe()).call("apply", {"update": update})
+
+
+class Updater(Resident):
+    """Changes ComfyUI's code in a worker, as a release might."""
+
+    def __init__(self, job, source):
+        host.enter(job, source)
+
+    def apply(self, job, update):
+        from comfy.ldm.lightricks import av_model, model
+
+        from splitreel.models.comfy_ltx import selfcheck
+
+        _updates.close()
+        selfcheck._passed.clear()
+        feed, attend = model.FeedForward.forward, model.CrossAttention.forward
+        changes = {
+            "mixes_tokens": (model.FeedForward, "forward", lambda self, x: feed(self, x + x.roll(1, 1))),
+            "new_signature": (av_model.LTXAVModel, "_process_output", lambda self, *, tokens: tokens),
+            "ignores_override": (
+                model.CrossAttention,
+                "forward",
+                lambda *args, **kwargs: attend(*args, **kwargs | {"transformer_options": {}}),
+            ),
+        }
+        if update:
+            _updates.enter_context(replaced(*changes[update]))
+
+
+def write_large_model(name):
+    """As deep as the released model, and a little over 1 GB. Every block gets the same numbers, which is quicker."""
+    import folder_paths
+
+    from splitreel.models.comfy_ltx import tiny
+
+    sizes = {"attention_head_dim": 96, "cross_attention_dim": 768, "connector_attention_head_dim": 96}
+    weights = {}
+    for key, weight in tiny.transformer("2.5", **sizes, num_layers=1).bfloat16().state_dict().items():
+        for block in range(54) if key.startswith("transformer_blocks.") else [0]:
+            weights["model.diffusion_model." + key.replace("transformer_blocks.0.", f"transformer_blocks.{block}.")] = (
+                weight.clone()
+            )
+    config = {"transformer": tiny.CONFIGS["2.5"] | sizes | {"num_layers": 54}}
+    save_file(weights, Path(folder_paths.models_dir, name), {"config": json.dumps(config)})
+
+
+def large_call(name, placement=None):
+    """One call of the large model, in bfloat16: the output, and what each worker holds."""
+    import comfy.sd
+    import folder_paths
+
+    from splitreel.nodes.model_proxy import launch_model
+
+    calls = importlib.import_module("stock.calls")
+    if name not in _large:
+        _large[name] = comfy.sd.load_diffusion_model(
+            str(Path(folder_paths.models_dir, name)), {"dtype": torch.bfloat16}
+        )
+    model = launch_model(_large[name], Placement(**placement))
+    network = model.model.diffusion_model
+    assert calls.run(model, calls.make_call(network, "prime", batch=1))[0].isfinite().all()
+    return network.link.remote.call("resident_bytes")
+
+
+def forget_large():
+    _large.clear()
+
+
+_large = {}

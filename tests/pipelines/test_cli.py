@@ -1,0 +1,224 @@
+"""The splitreel command. test_install.py runs the demo."""
+
+import dataclasses
+import json
+import os
+import shutil
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import huggingface_hub
+import PIL.Image
+import pytest
+import torch
+
+from splitreel.cli import findings, generate
+from splitreel.cli.main import COMMANDS, main
+from splitreel.models.diffusers_ltx import setup_check
+from splitreel.models.pipeline import Lora, Settings, Video
+from splitreel.models.pipeline_folders import open_pipeline
+from splitreel.parallel.files import file_ref
+from support import hub
+from support.ltx_folders import read_mp4
+from support.magi2_tiny import write_magi2
+
+SMALL = ["--width", "96", "--height", "96", "--frames", "9", "--steps", "2", "--devices", "cpu:2"]
+
+
+@pytest.fixture
+def splitreel(capsys, tmp_path, monkeypatch):
+    """Runs the command in an empty folder, and returns its exit code, stdout and stderr."""
+    (tmp_path / "here").mkdir()
+    monkeypatch.chdir(tmp_path / "here")
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+
+    def run(*arguments):
+        capsys.readouterr()
+        return main(list(map(str, arguments))), *capsys.readouterr()
+
+    return run
+
+
+@pytest.fixture
+def online(monkeypatch):
+    def point_at(address):
+        template = address + "/{repo_id}/resolve/{revision}/{filename}"
+        values = {"ENDPOINT": address, "HUGGINGFACE_CO_URL_TEMPLATE": template, "HF_HUB_DISABLE_IMPLICIT_TOKEN": True}
+        for name, value in (values | {"HF_HUB_OFFLINE": False}).items():
+            monkeypatch.setattr(huggingface_hub.constants, name, value)
+
+    return point_at
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_help(command, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main([command, "--help"])
+    assert capsys.readouterr().out.startswith(f"usage: splitreel {command}")
+
+
+def test_generate_passes_on_every_option(splitreel, ltx_folder, workers, lora_file, monkeypatch):
+    folder, videos, write = ltx_folder("ltx-2.3"), [], generate.write_mp4
+    pipeline = open_pipeline(file_ref(folder)).on(workers(2))
+    monkeypatch.setattr(generate, "write_mp4", lambda video, path: (videos.append(video), write(video, path)))
+    PIL.Image.new("RGB", (80, 60), (255, 0, 51)).save("cat.png")
+    options = ["--image", "cat.png", "--seed", 4, "--negative", "blur", "--lora", f"{lora_file}:0.5", "--guidance", 1]
+    options += ["--frame-rate", 12.5, "--refine-lora", lora_file, "--layout", "ring", "--weights", "stream", "--json"]
+    code, out, err = splitreel("generate", folder, "A fox.", *SMALL, *options, "--output", "fox.mp4")
+    assert code == 0, err
+    report = json.loads(out)
+    assert (report["family"], report["width"], report["sound"]) == ("LTX-2.3", 192, True)
+    assert list(report["seconds"]) == ["encode", "sample", "refine", "decode"]
+    assert report["notes"]["layout"].startswith("ring=2") and report["notes"]["weights"].startswith("stream")
+    assert "Sample: 100%" in err
+    assert read_mp4("fox.mp4")[0] == (192, 192, 9, 12.5)
+
+    image, lora = torch.tensor([1, 0, 0.2]).expand(60, 80, 3), file_ref(lora_file)
+    first = Settings(4, 96, 96, 9, 12.5, 2, 1.0, image=image, loras=(Lora(lora, 0.5),))
+    latents = pipeline.refine(pipeline.sample(pipeline.encode("A fox.", "blur"), first), Settings(loras=(Lora(lora),)))
+    torch.testing.assert_close(videos[0].frames, pipeline.decode(latents).frames, atol=1e-4, rtol=0)
+
+
+def test_generate_fetches_only_what_it_needs_and_then_works_offline(splitreel, ltx_folder, workers, online, tmp_path):
+    workers(2)
+    folder = shutil.copytree(ltx_folder("ltx-2.0"), tmp_path / "repository")
+    (folder / "ltx-2-19b-dev.safetensors").write_bytes(b"the same weights again, as one file")
+    with hub.serving("someone/LTX-tiny", folder) as (address, downloads):
+        online(address)
+        code, out, err = splitreel("generate", "someone/LTX-tiny", "A fox.", *SMALL, "--frames", 10)
+        assert (code, out) == (2, "") and "Use 9 or 17" in err
+        assert all(name.endswith(".json") for name in downloads)
+        code, out, err = splitreel("generate", "someone/LTX-tiny", "A fox.", *SMALL)
+        assert code == 0 and "Wrote video.mp4: LTX-2.0, 96x96, 9 frames" in out, err
+        assert "someone/LTX-tyni is not a folder" in splitreel("generate", "someone/LTX-tyni", "A fox.")[2]
+        huggingface_hub.constants.HF_HUB_OFFLINE = True
+    parts = {name.partition("/")[0] for name in downloads if name.endswith(".safetensors")}
+    assert parts == {"transformer", "text_encoder", "vae", "connectors", "audio_vae", "vocoder"}
+    assert splitreel("generate", "someone/LTX-tiny", "A fox.", *SMALL, "--output", "again.mp4")[0] == 0
+    assert read_mp4("again.mp4") == read_mp4("video.mp4")
+
+
+def test_a_magi2_repository_is_fetched_and_recognised(splitreel, online, tmp_path):
+    with hub.serving("someone/magi", write_magi2(tmp_path / "magi")) as (address, _):
+        online(address)
+        code, _, err = splitreel("generate", "someone/magi", "A kite.", "--tier", "4k")
+    assert code == 2 and 'MAGI-2 has no tier "4k". Use 272p, 540p, 1080p.' in err
+
+
+@pytest.mark.parametrize(
+    ("options", "complaint"),
+    [
+        (["--output", "video.gif"], "must end in .mp4"),
+        (["--output", "nowhere/video.mp4"], "nowhere does not exist"),
+        (["--image", "video.mp4"], "The image video.mp4 cannot be read"),
+        (["--lora", "absent.safetensors:0.5"], "absent.safetensors does not exist"),
+        (["--height", "100"], "Use 96 or 128"),
+        (["--tier", "540p"], "Give --width and --height"),
+        (["--tier", "540p", "--width", "96"], "--tier sets the size"),
+        (["--refine"], "cannot refine"),
+        (["--devices", "cpu:0"], "asks for 0 workers"),
+        (["--layout", "spiral"], "is not known"),
+    ],
+)
+def test_generate_refuses_before_it_starts_workers(splitreel, ltx_folder, monkeypatch, options, complaint):
+    monkeypatch.setattr(generate.crews, "running", lambda placement: pytest.fail("workers were started"))
+    Path("video.mp4").write_bytes(b"precious")
+    code, out, err = splitreel("generate", ltx_folder("ltx-video"), "A fox.", *options)
+    assert (code, out) == (2, "")
+    assert complaint in err and "Traceback" not in err
+    assert Path("video.mp4").read_bytes() == b"precious"
+
+
+def test_a_mistyped_folder_is_not_looked_up_on_the_hub(splitreel):
+    Path("models").mkdir()
+    assert "lxt does not exist" in splitreel("generate", "models/lxt", "A fox.")[2]
+
+
+@pytest.mark.parametrize(("mode", "colour"), [("L", 51), ("I;16", 51 * 257), ("RGBA", (51, 51, 51, 255)), ("P", None)])
+def test_images_of_any_mode_arrive_upright(tmp_path, mode, colour):
+    image = PIL.Image.new(mode, (4, 2), colour) if colour else PIL.Image.new("RGB", (4, 2), (51,) * 3).quantize()
+    turned = PIL.Image.Exif()
+    turned[0x0112] = 6
+    image.save(tmp_path / "photo.png", exif=turned)
+    torch.testing.assert_close(generate._read_image(tmp_path / "photo.png"), torch.full((4, 2, 3), 0.2))
+
+
+@pytest.mark.parametrize(("difference", "code", "verdict"), [(1e-6, 0, "PASSED"), (1e-3, 1, "FAILED")])
+def test_the_demo_judges_and_says_that_it_is_noise(splitreel, monkeypatch, difference, code, verdict):
+    report = setup_check.Report("cpu:2", 2, "float32", "gloo", "torch", "ulysses=2", 0.0, difference, 0.0, 3.0, 2.0)
+    monkeypatch.setattr(setup_check, "check_setup", lambda *_: (report, Video(torch.rand(2, 32, 32, 3), 24)))
+    got, out, _ = splitreel("demo")
+    assert got == code and out.startswith(verdict)
+    assert "Speed-up: 1.50x" in out and "noise" in out and Path("demo.mp4").exists()
+    assert not dataclasses.replace(report, dtype="bfloat16", relative_error=0.2).passed
+
+
+def test_doctor_reports_workers_and_a_fix_for_each_problem(splitreel, workers, monkeypatch, tmp_path):
+    workers(2)
+    (tmp_path / "comfy").mkdir()
+    (tmp_path / "main.py").touch()
+    (tmp_path / "comfyui_version.py").write_text('__version__ = "0.9.2"')
+    monkeypatch.setenv("COMFYUI_DIR", str(tmp_path))
+    code, out, _ = splitreel("doctor", "--devices", "cpu:2", "--json")
+    report = json.loads(out)
+    assert [worker["device"] for worker in report["pool"]["workers"]] == ["cpu", "cpu"]
+    assert report["pool"]["link"] == "gloo" and report["pool"]["bandwidth"] > 0
+    assert code == 1
+    assert {"what": "ComfyUI 0.9.2 is older than 0.33.", "fix": "Update ComfyUI.", "fatal": True} in report["problems"]
+
+    (tmp_path / "comfyui_version.py").write_text('__version__ = "0.33.0"')
+    code, out, _ = splitreel("doctor", "--devices", "cpu:2")
+    assert code == 0
+    assert all(f"\n{label} " in out for label in ("Host memory", "Worker 1", "Backend", "Kernel", "Link", "ComfyUI"))
+    assert "has no Splitreel in custom_nodes" in out
+
+
+def test_doctor_shows_each_host_of_a_cluster_and_names_an_absent_one(splitreel, monkeypatch, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    cluster = {"address": "127.0.0.1", "port": port, "devices": "cpu:1", "hosts": {"attic": 1}}
+    (tmp_path / "clusters.json").write_text(json.dumps({"version": 1, "clusters": {"home": cluster}}))
+    monkeypatch.setenv("SPLITREEL_CLUSTERS", str(tmp_path / "clusters.json"))
+    command = [sys.executable, "-m", "splitreel", "worker", "--name", "attic", "--main", f"127.0.0.1:{port}"]
+    seat = {"LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "1"}  # as torchrun sets them
+    with subprocess.Popen([*command, "--models", tmp_path, "--devices", "cpu"], env=os.environ | seat) as attic:
+        try:
+            out = splitreel("doctor", "--devices", "cluster:home")[1]
+        finally:
+            attic.kill()
+    hosts = [line.split(maxsplit=1)[1] for line in out.splitlines() if line.startswith("Host  ")]
+    assert [host.partition(", at least ")[0] for host in hosts] == ["main: 1 worker(s)", "attic: 1 worker(s)"]
+    assert all("B/s" in host for host in hosts)
+
+    monkeypatch.setenv("SPLITREEL_HOSTS_SECONDS", "0.5")
+    code, out, _ = splitreel("doctor", "--devices", "cluster:home")
+    assert code == 1 and "attic" in out.partition("\nProblem")[2]
+
+
+@pytest.mark.parametrize(
+    ("changes", "fix"),
+    [
+        ({}, None),
+        ({"link": "gloo, staged through host memory"}, "NCCL|SPLITREEL_BACKEND"),
+        ({"notes": {"backend": "NCCL failed its start-up check"}}, "NCCL_P2P_DISABLE"),
+        ({"bandwidth": 4e8}, "x1 slot"),
+        ({"host_bandwidth": 1e8}, "faster network"),
+        ({"second": {"name": "GTX 1080"}}, "much slower"),
+        ({"second": {"device": "cuda:0"}}, "each GPU once"),
+    ],
+)
+def test_what_doctor_says_of_gpus(changes, fix):
+    gpu = {"host": "main", "device": "cuda:0", "name": "RTX 4090"}
+    pool = {"link": "nccl", "notes": {}, "bandwidth": 12e9, "host_bandwidth": None} | changes
+    problems = findings.pool_problems(pool | {"workers": [gpu, gpu | {"device": "cuda:1"} | pool.get("second", {})]})
+    assert len(problems) == bool(fix)
+    assert all(any(word in problem.fix for word in fix.split("|")) for problem in problems)
+
+
+def test_doctor_compares_versions_as_numbers():
+    versions = {"torch": "2.13.0+cpu", "diffusers": "0.9.0", "transformers": "5.0.0", "accelerate": "1.0", "peft": None}
+    fixes = [problem.fix for problem in findings.library_problems(versions)]
+    assert fixes == ['Run: pip install "diffusers>=0.43"', 'Run: pip install "peft>=0.17"']

@@ -1,0 +1,82 @@
+"""The package as pip installs it, used from outside the checkout."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+import venv
+from pathlib import Path
+
+import pytest
+
+from support.ltx_folders import read_mp4
+
+CHECKOUT = Path(__file__).parents[2]
+OFFLINE = ["--quiet", "--no-index", "--no-deps", "--no-build-isolation"]
+
+
+def run(*command, cwd):
+    done = subprocess.run(command, cwd=cwd, capture_output=True, text=True, timeout=400)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+class Environment:
+    """A new virtual environment that borrows this one's libraries, but not its editable Splitreel."""
+
+    def __init__(self, root, requirement):
+        venv.create(root, symlinks=os.name != "nt")
+        paths = sysconfig.get_paths(vars={"base": root, "platbase": root})
+        self.scripts, self.package = Path(paths["scripts"]), Path(paths["purelib"], "splitreel")
+        Path(paths["purelib"], "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+        run(self.scripts / "python", "-m", "pip", "install", *OFFLINE, "--ignore-installed", requirement, cwd=root)
+
+    def files(self):
+        found = (file for file in self.package.rglob("*") if file.is_file() and file.suffix != ".pyc")
+        return {file.relative_to(self.package).as_posix(): file.read_bytes() for file in found}
+
+
+@pytest.fixture(scope="module")
+def source(tmp_path_factory):
+    """A copy, because building writes into the source tree."""
+    skipped = shutil.ignore_patterns(".*", "__pycache__", "*.egg-info", "build", "dist", "tests", "*.mp4")
+    return shutil.copytree(CHECKOUT, tmp_path_factory.mktemp("source") / "ComfyUI-Splitreel", ignore=skipped)
+
+
+@pytest.fixture(scope="module")
+def from_wheel(source, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("wheel")
+    run(sys.executable, "-m", "pip", "wheel", *OFFLINE, shutil.copytree(source, folder / "source"), cwd=folder)
+    return Environment(folder / "an environment", next(folder.glob("*.whl")))
+
+
+def test_the_wheel_holds_every_module_and_no_top_level_nodes(source, from_wheel):
+    folders = ("benchmarks", "cli", "models", "nodes", "parallel", "web", "workflows")
+    files = [*source.glob("*.py"), *(file for name in folders for file in (source / name).rglob("*") if file.is_file())]
+    assert {file.relative_to(source).as_posix() for file in files} | {"py.typed"} == set(from_wheel.files())
+    assert {path.name for path in from_wheel.package.parent.iterdir() if not path.suffix} == {"splitreel"}
+
+
+@pytest.mark.skipif(not shutil.which("git"), reason="git is not installed")
+def test_a_git_url_installs_the_same_files_and_command(source, from_wheel, tmp_path):
+    clone = shutil.copytree(source, tmp_path / "repository")
+    identity = ["-c", "user.name=Test", "-c", "user.email=test@example.invalid", "-c", "commit.gpgsign=false"]
+    for arguments in (["init"], ["add", "."], [*identity, "commit", "--message", "All"]):
+        run("git", *arguments, cwd=clone)
+    from_git = Environment(tmp_path / "environment", f"git+{clone.as_uri()}")
+    assert from_git.files() == from_wheel.files()
+    assert run(from_git.scripts / "splitreel", "--version", cwd=tmp_path).startswith("splitreel 0.")
+
+
+def test_the_installed_demo_writes_a_video_with_sound(from_wheel, tmp_path):
+    location = run(from_wheel.scripts / "python", "-c", "import splitreel; print(splitreel.__path__[0])", cwd=tmp_path)
+    assert Path(location.strip()).samefile(from_wheel.package)
+    demo = [from_wheel.scripts / "splitreel", "demo", "--devices", "cpu:2", "--output", "out.mp4", "--json"]
+    report = json.loads(run(*demo, cwd=tmp_path))
+    assert report["passed"] and report["layout"].startswith("ulysses=2")
+    assert max(report["picture_difference"], report["sound_difference"]) < 1e-4
+    (*_, frames, rate), (seconds, loudest) = read_mp4(tmp_path / "out.mp4")
+    assert seconds == pytest.approx(frames / rate, abs=0.08) and loudest > 0.01
+    assert [file.name for file in tmp_path.iterdir()] == ["out.mp4"]

@@ -10,6 +10,7 @@ from ..models.comfy_ltx.host import interface_changed
 from ..parallel.attention.chooser import KERNEL_NAMES
 from ..parallel.layout import LAYOUT_NAMES
 from ..parallel.workers.placement import WEIGHT_MODES, Placement
+from .summary import watch_prompts
 
 _PIPELINE = io.Custom("SPLITREEL_PIPELINE")
 
@@ -76,6 +77,7 @@ class SplitreelLauncher(io.ComfyNode):
         kernel: str = "auto",
     ) -> io.NodeOutput:
         placement = Placement(devices, weights, layout, kernel)
+        watch_prompts()
         try:
             from .model_proxy import launch_model
             from .vae_proxy import launch_vae

@@ -1,0 +1,84 @@
+"""What feeds the panel: three routes and a websocket event. None of them takes any input, or waits on the loop."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from aiohttp import web
+from server import PromptServer
+
+from ..parallel.workers import crews
+from ..parallel.workers.crew import Crew
+from ..parallel.workers.member import MAIN_HOST
+
+logger = logging.getLogger("splitreel")
+
+_TICK_SECONDS = 0.5
+_TIMELINE_SECONDS = 30
+# Every client gets every event, so an event holds only the timeline's end. The panel keeps the rest.
+_EVENT_TIMELINE_SECONDS = 4
+_POOL_FIELDS = ("devices", "state", "link", "bandwidth", "host_bandwidth", "notes", "models")
+_WORKER_FIELDS = ("rank", "host", "device", "name", "state", "total_memory")
+
+_tasks: list[asyncio.Task[None]] = []  # the loop itself holds a task only weakly
+
+
+def install() -> None:
+    server = PromptServer.instance
+    server.routes.get("/splitreel/status")(_answer_status)
+    server.routes.post("/splitreel/free")(_doing(crews.release_models))
+    server.routes.post("/splitreel/stop")(_doing(crews.stop_workers))
+    _tasks.append(server.loop.create_task(_announce_changes(server)))
+
+
+async def _answer_status(_request: web.Request) -> web.Response:
+    return web.json_response(_status(_TIMELINE_SECONDS))
+
+
+def _doing(action: Callable[[], None]) -> Callable[[web.Request], Awaitable[web.Response]]:
+    async def handler(request: web.Request) -> web.Response:
+        await asyncio.to_thread(action)
+        return await _answer_status(request)
+
+    return handler
+
+
+async def _announce_changes(server: PromptServer) -> None:
+    announced = _status(_EVENT_TIMELINE_SECONDS)
+    while True:
+        await asyncio.sleep(_TICK_SECONDS)
+        try:
+            if (status := _status(_EVENT_TIMELINE_SECONDS)) != announced:
+                announced = status
+                server.send_sync("splitreel.status", status)
+        except Exception:  # nobody awaits this task, so it would end without a word
+            logger.exception("Splitreel could not read its workers' status")
+
+
+def _status(timeline_seconds: float) -> dict[str, Any]:
+    latest_first = sorted(crews.all_crews(), key=lambda crew: -crew.used_at)
+    return {"pools": [_pool(crew, timeline_seconds) for crew in latest_first if crew.starts]}
+
+
+def _pool(crew: Crew, timeline_seconds: float) -> dict[str, Any]:
+    status, team = crew.status(), crew.team
+    hosts = [(MAIN_HOST, len(team.local)), *(team.cluster.hosts if team.cluster else ())]
+    # Counted back from the last work, not from now, so that a finished run stays on show.
+    end = max((worker["timeline"][-1][1] for worker in status["workers"] if worker["timeline"]), default=0.0)
+    return {
+        **{name: status[name] for name in _POOL_FIELDS},
+        "last_error": {"text": error, "time": status["last_error_at"]} if (error := status["last_error"]) else None,
+        "hosts": [{"name": name, "workers": count} for name, count in hosts],
+        "workers": [_worker(worker, end - timeline_seconds) for worker in status["workers"]],
+    }
+
+
+def _worker(status: dict[str, Any], since: float) -> dict[str, Any]:
+    return {
+        **{name: status[name] for name in _WORKER_FIELDS},
+        "memory": round(status["memory"], -6),  # finer than this, an idle worker would never stop making events
+        "timeline": [[round(number, 2) for number in span] for span in status["timeline"] if span[1] > since],
+    }

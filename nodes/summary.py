@@ -1,0 +1,99 @@
+"""One line on each launcher after a run.
+
+The launcher cannot write it: it runs before any work is done, and not at all once its output is cached. ComfyUI tells
+only its cache providers when a prompt ends, so the line comes from a provider that caches nothing.
+"""
+
+from __future__ import annotations
+
+import functools
+import logging
+from typing import Any
+
+from comfy_api.latest import Caching, ComfyAPISync
+from server import PromptServer
+
+from ..parallel.workers import crews
+from ..parallel.workers.placement import Placement, Team
+
+logger = logging.getLogger("splitreel")
+
+_TOTALS = ("calls", "seconds", "wait_seconds")
+
+
+@functools.cache
+def watch_prompts() -> None:
+    """Not before a launcher has run: with any provider at all, ComfyUI hashes the inputs of every node."""
+    ComfyAPISync().caching.register_provider(_Summaries())
+
+
+def summary_line(run: dict[str, Any]) -> str:
+    """`run` is a pool's status, with totals that count one prompt only."""
+    if not run["calls"]:
+        return "No work reached the workers in this run"
+    if not run["workers"]:
+        return "The workers ended during this run; see the Splitreel panel"
+    size = len(run["workers"])
+    # A note is a choice, then its reason in brackets. The panel has room for the reason.
+    layout, weights = (run["notes"].get(topic, "").partition(" (")[0] for topic in ("layout", "weights"))
+    workers = f"{size} worker{'s' * (size > 1)}"
+    layout = layout.replace(f"{size} of {workers}", workers) if size > 1 else ""
+    parts = [layout or workers, weights.partition(",")[0], f"{run['seconds']:.1f} s"]
+    if size > 1 and run["seconds"]:
+        parts.append(f"{run['wait_seconds'] / run['seconds']:.0%} waiting")
+    return " · ".join(filter(None, parts))
+
+
+class _Summaries(Caching.CacheProvider):
+    def __init__(self) -> None:
+        self._before = _statuses()
+
+    def should_cache(self, context: Any, value: Any = None) -> bool:
+        return False
+
+    async def on_lookup(self, context: Any) -> None:
+        return None
+
+    async def on_store(self, context: Any, value: Any) -> None:
+        pass
+
+    def on_prompt_start(self, prompt_id: str) -> None:
+        self._before = _statuses()
+
+    def on_prompt_end(self, prompt_id: str) -> None:
+        server = PromptServer.instance
+        runs = {
+            team: status | {name: status[name] - self._before.get(team, {}).get(name, 0) for name in _TOTALS}
+            for team, status in _statuses().items()
+        }
+        for _, running_id, prompt, extra, *_ in server.prompt_queue.get_current_queue_volatile()[0]:
+            lines = _lines(prompt, runs) if running_id == prompt_id else {}
+            for line in dict.fromkeys(lines.values()):
+                logger.info("Splitreel: %s", line.replace(" ·", ","))  # not every console has the dot
+            if lines and server.client_id is not None:
+                workflow = (extra.get("extra_pnginfo") or {}).get("workflow") or {}
+                event = {"prompt_id": prompt_id, "workflow_id": workflow.get("id"), "nodes": lines}
+                server.send_sync("splitreel.summary", event, server.client_id)
+
+
+def _statuses() -> dict[Team, dict[str, Any]]:
+    return {crew.team: crew.status() for crew in crews.all_crews()}
+
+
+def _lines(prompt: dict[str, Any], runs: dict[Team, dict[str, Any]]) -> dict[str, str]:
+    """By node id. Launchers on the same devices share their workers, and so their line."""
+    lines = {}
+    for node_id, node in prompt.items():
+        if node["class_type"] == "SplitreelLauncher" and (run := _run_on(node["inputs"].get("devices"), runs)):
+            lines[node_id] = summary_line(run)
+    return lines
+
+
+def _run_on(devices: Any, runs: dict[Team, dict[str, Any]]) -> dict[str, Any] | None:
+    if not isinstance(devices, str):  # a link, whose value the prompt does not hold
+        used = [run for run in runs.values() if run["calls"]] or list(runs.values())[:1]
+        return used[0] if len(used) == 1 else None
+    try:
+        return runs.get(Placement(devices).team())
+    except ValueError:  # the launcher has shown this error itself
+        return None

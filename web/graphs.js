@@ -1,0 +1,56 @@
+// Finding, placing and rewiring nodes in a graph or any of its subgraphs.
+
+const GAP = 30;
+const SEARCH_STEP = 20;
+
+/** The node behind a prompt's id, which is a path through subgraph nodes such as "12:5". */
+export function nodeOf(root, id) {
+  const [first, ...rest] = id.split(":");
+  return rest.reduce((parent, part) => parent?.subgraph?.getNodeById(part), root.getNodeById(first));
+}
+
+export function linksFrom(node, slot) {
+  return (node.outputs[slot].links ?? []).map((id) => node.graph.getLink(id)).filter(Boolean);
+}
+
+/** Send an output through `through`, whose input and output `throughSlot` carry it. Reroute points stay. */
+export function splice(source, slot, through, throughSlot) {
+  const { graph } = source;
+  const links = linksFrom(source, slot);
+  source.connect(slot, through, throughSlot);
+  for (const link of links) {
+    const { inputNode, subgraphOutput } = link.resolve(graph);
+    if (subgraphOutput) subgraphOutput.connect(through.outputs[throughSlot], through, link.parentId);
+    else through.connect(throughSlot, inputNode, link.target_slot, link.parentId);
+  }
+}
+
+/** Put `node` in the free place that is nearest to the right of `beside`. No other node moves. */
+export function placeBeside(node, beside) {
+  const title = LiteGraph.NODE_TITLE_HEIGHT;
+  const { graph } = beside;
+  const taken = [
+    ...graph.nodes.filter((other) => other !== node).map(footprint),
+    ...graph.groups.map(({ pos, size }) => [pos[0], pos[1], size[0], title]),
+    ...[graph.inputNode, graph.outputNode].filter(Boolean).map(({ pos, size }) => [...pos, ...size]),
+  ];
+  const [width, height] = [node.size[0] + GAP, node.size[1] + GAP];
+  const isFree = ([x, y]) =>
+    taken.every(([left, top, w, h]) => x + width <= left || x - GAP >= left + w || y + height <= top || y - title - GAP >= top + h);
+  const [x, y] = [beside.pos[0] + beside.size[0] + GAP, beside.pos[1]];
+  for (let radius = 0; ; radius += SEARCH_STEP) {
+    const count = Math.max(1, Math.round((2 * Math.PI * radius) / SEARCH_STEP));
+    const angles = Array.from({ length: count }, (_, index) => (2 * Math.PI * index) / count);
+    const ring = angles.map((angle) => [x + radius * Math.cos(angle), y + radius * Math.sin(angle)].map(Math.round));
+    const free = ring.find(isFree);
+    if (free) {
+      node.pos = free;
+      return;
+    }
+  }
+}
+
+function footprint({ pos, size, flags }) {
+  const title = LiteGraph.NODE_TITLE_HEIGHT;
+  return [pos[0], pos[1] - title, size[0], title + (flags.collapsed ? 0 : size[1])];
+}

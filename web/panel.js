@@ -1,0 +1,108 @@
+// The sidebar panel: its state, its buttons and its link to the server. pool_view.js draws each pool.
+
+import { api } from "../../scripts/api.js";
+import { app } from "../../scripts/app.js";
+import { element } from "./dom.js";
+import { poolView } from "./pool_view.js";
+import { joinTimelines } from "./timeline.js";
+
+export class Panel {
+  #pools = null; // until the server has answered
+  #problem = "";
+  #acting = false;
+  #shown = false;
+
+  constructor(addLauncher) {
+    this.body = element("div", { class: "splitreel-body" });
+    this.free = button("Free memory", "Unload the workers' models. The next run loads them again.", () => this.#act("free"));
+    this.stop = button("Stop workers", "End the worker processes. The next run starts new ones.", () => this.#confirmStop());
+    this.root = element(
+      "div",
+      { class: "splitreel-panel" },
+      element("header", {}, element("h2", {}, "Splitreel"), button("Add launcher", "Wire a launcher into this graph.", addLauncher)),
+      this.body,
+      element("footer", {}, this.free, this.stop),
+    );
+    api.addEventListener("splitreel.status", ({ detail }) => this.#shown && this.#take(detail.pools));
+    api.addEventListener("reconnected", () => this.#shown && this.#ask("status"));
+    api.addEventListener("reconnecting", () => this.#fail("The connection to ComfyUI is lost."));
+  }
+
+  /** ComfyUI calls this again whenever it redraws the sidebar. */
+  show(container) {
+    if (this.#shown && this.root.parentNode === container) return;
+    container.replaceChildren(this.root);
+    container.classList.add("splitreel-container");
+    this.#shown = true;
+    this.#draw();
+    this.#ask("status");
+  }
+
+  hide() {
+    this.#shown = false;
+    this.root.parentNode?.classList.remove("splitreel-container");
+    this.root.remove();
+  }
+
+  async #ask(route, options) {
+    try {
+      const response = await api.fetchApi(`/splitreel/${route}`, options);
+      if (!response.ok) throw new Error(`${response.status} ${response.statusText}`);
+      const { pools } = await response.json();
+      this.#pools = null; // a whole timeline has come
+      this.#take(pools);
+    } catch (error) {
+      this.#fail(`ComfyUI did not answer (${error.message}).`);
+    }
+  }
+
+  async #act(route) {
+    this.#acting = true;
+    this.#draw();
+    await this.#ask(route, { method: "POST" });
+    this.#acting = false;
+    this.#draw();
+  }
+
+  async #confirmStop() {
+    const question = { title: "Stop the workers?", message: "They are at work, so the present run will fail." };
+    const atWork = this.#pools.some(({ state }) => state === "busy" || state === "starting");
+    if (!atWork || (await app.extensionManager.dialog.confirm(question))) await this.#act("stop");
+  }
+
+  #take(pools) {
+    this.#pools = pools.map((pool) => joinTimelines(pool, this.#pools?.find(({ devices }) => devices === pool.devices)));
+    this.#problem = "";
+    this.#draw();
+  }
+
+  #fail(problem) {
+    this.#pools = null;
+    this.#problem = problem;
+    this.#draw();
+  }
+
+  #draw() {
+    // A pool that has stopped is of interest only if it was the last in use, or has an error to tell of.
+    const pools = (this.#pools ?? []).filter((pool, index) => !index || pool.state !== "stopped" || pool.last_error);
+    if (this.#problem) this.body.replaceChildren(notice("No status", this.#problem));
+    else if (this.#pools?.length === 0) this.body.replaceChildren(notice("No workers yet", NO_WORKERS));
+    else this.body.replaceChildren(...pools.map(poolView));
+    this.free.disabled = this.#acting || !pools.some(({ state, models }) => state === "idle" && models);
+    this.stop.disabled = this.#acting || pools.every(({ state }) => state === "stopped");
+  }
+}
+
+const NO_WORKERS =
+  "They start when a graph with a Splitreel Launcher runs. To try them without a download, open the set-up check in Templates.";
+
+function notice(title, text) {
+  const icon = element("i", { class: "pi pi-microchip", "aria-hidden": "true" });
+  return element("div", { class: "splitreel-notice" }, icon, element("h3", {}, title), element("p", {}, text));
+}
+
+function button(label, title, onClick) {
+  const made = element("button", { type: "button", title }, label);
+  made.addEventListener("click", onClick);
+  return made;
+}

@@ -30,4 +30,4 @@ def progress_bar(label: str) -> Iterator[Progress]:
             bar.update(done - bar.n)
 
         yield show
-        bar.update(bar.total - bar.n)
+        bar.update((bar.total or 0) - bar.n)

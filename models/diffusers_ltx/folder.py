@@ -143,8 +143,8 @@ def build_empty(part: Path, **leave_out: int) -> Any:
     """
     config = read_config(part)
     name = config.get("_class_name", "")
-    module_class = getattr(diffusers, name, None) or getattr(diffusers.pipelines.ltx2, name, None)
-    if not (isinstance(module_class, type) and issubclass(module_class, diffusers.ModelMixin)):
+    module_class: Any = getattr(diffusers, name, None) or getattr(diffusers.pipelines.ltx2, name, None)
+    if diffusers.ModelMixin not in getattr(module_class, "__mro__", ()):
         raise ValueError(f"{part} holds a {name!r}, which diffusers {diffusers.__version__} lacks. Upgrade diffusers.")
     with init_empty_weights(include_buffers=False):
         module = module_class.from_config(config | leave_out)

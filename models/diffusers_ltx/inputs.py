@@ -101,9 +101,9 @@ def workload(config: Any, arguments: Arguments) -> Workload:
 
 
 def working_bytes(config: Any, arguments: Arguments, workers: int) -> int:
-    """A generous estimate of one worker's activations: so many tensors as wide as the model, for its tokens."""
+    """One worker's activations, with a fifth to spare: so many tensors as wide as the model, for its tokens."""
     hidden: torch.Tensor = arguments["hidden_states"]
     # A timestep per token is spread into 15 modulation vectors, and each block adds its own tables to a copy.
-    tensors = 24 + 30 * (arguments["timestep"].numel() > len(hidden))
+    tensors = 28 + 24 * (arguments["timestep"].numel() > len(hidden))
     width = config.num_attention_heads * config.attention_head_dim
     return hidden.shape[:2].numel() * width * tensors * hidden.element_size() // workers

@@ -9,6 +9,7 @@ import torch
 
 from ...parallel.attention.split import SplitAttention
 from ...parallel.files import FileRef
+from ...parallel.planner import choose_layout
 from ...parallel.weights.modes import choose_mode
 from ...parallel.workers.messages import to_device
 from ...parallel.workers.resident import Job, Resident
@@ -34,9 +35,11 @@ class Transformer(Resident):
         """This rank's piece of the output. Pieces go straight to the caller, so none crosses the link."""
         split = self._with_loras(job, loras)
         config = split.model.config
-        working_bytes = inputs.working_bytes(config, arguments, job.group.size)
+        work = inputs.workload(config, arguments)
+        # Of the layout, which may leave workers idle. Those must take the same decisions as the others.
+        working_bytes = inputs.working_bytes(config, arguments, choose_layout(job.layout, work, job.machine)[0].workers)
         weights = self._weights_for(job, split.model, working_bytes)
-        mesh = job.plan(inputs.workload(config, arguments))
+        mesh = job.plan(work)
         if mesh is None:
             weights.blocks.idle_pass(job)
             return None

@@ -1,0 +1,126 @@
+"""One call of diffusers' LTX-2 transformer: in one process, on our workers, and split by cache-dit."""
+
+from __future__ import annotations
+
+import importlib.metadata
+import importlib.util
+import os
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..models.diffusers_ltx import tiny
+from ..models.diffusers_ltx.transformer import RemoteTransformer
+from ..parallel.files import file_ref
+from ..parallel.workers.messages import to_device
+from .harness import Contender, Row, Settings, race
+
+# Name, size and guidance branches. The model is LTX-2.0 and all lengths are even, as cache-dit takes nothing else.
+_JOBS = [
+    ("long", (1024, 768, 121), 1),
+    ("guided", (768, 512, 121), 2),
+    ("short", (256, 256, 9), 1),
+]
+_ON_CPU = tiny.Size(heads=4, head_dim=32, layers=2), torch.float32
+# On a GPU the tiny model would time nothing but the launching of kernels. This is the released width.
+_ON_GPU = tiny.Size(heads=32, head_dim=128, layers=4), torch.bfloat16
+_TEXT_TOKENS = 1024
+_AUDIO_TOKENS = 128  # a clip of 121 frames has 126, which four or eight ranks of cache-dit could not split
+
+
+def run(settings: Settings) -> list[Row]:
+    jobs = {
+        f"pipelines, {name}: LTX-2.0 at {'x'.join(map(str, size))}, batch {n}": (size, n) for name, size, n in _JOBS
+    }
+    jobs = {job: shape for job, shape in jobs.items() if settings.wants(job)}
+    if not jobs:
+        return []
+    model_size, dtype = _ON_GPU if settings.device.type == "cuda" else _ON_CPU
+    torch.manual_seed(0)
+    model, part = tiny.build_transformer("ltx-2.0", model_size, rope_type="split"), settings.folder / "transformer"
+    model.save_pretrained(part)
+    model = type(model).from_pretrained(part, dtype=dtype).to(settings.device)
+    placements = {} if settings.throttle else {"1 worker": settings.one_worker()}
+    placements[f"{settings.workers} workers, auto"] = settings.placement()
+    remotes = {label: RemoteTransformer(placement, file_ref(part), dtype) for label, placement in placements.items()}
+
+    rows = []
+    with _cache_dit(settings, part) as peer:
+        for job, (size, batch) in jobs.items():
+            arguments = _arguments(model.config, size, batch, dtype)
+            baseline = Contender("diffusers", partial(model, **to_device(arguments, settings.device)))
+            others = [Contender(label, partial(remotes[label], **arguments), p) for label, p in placements.items()]
+            rows += race(settings, job, baseline, *others, *([peer.contender(arguments)] if peer else []))
+    return rows
+
+
+def _arguments(config: Any, size: tuple[int, int, int], batch: int, dtype: torch.dtype) -> dict[str, Any]:
+    """As diffusers' text-to-video pipeline passes them."""
+    grid = {"width": size[0] // 32, "height": size[1] // 32, "num_frames": (size[2] + 7) // 8}
+    tokens = grid["width"] * grid["height"] * grid["num_frames"]
+    noise, mask = partial(torch.randn, batch, dtype=dtype), torch.ones(batch, _TEXT_TOKENS, dtype=torch.long)
+    return grid | {
+        "hidden_states": noise(tokens, config.in_channels),
+        "audio_hidden_states": noise(_AUDIO_TOKENS, config.audio_in_channels),
+        "encoder_hidden_states": noise(_TEXT_TOKENS, config.caption_channels),
+        "audio_encoder_hidden_states": noise(_TEXT_TOKENS, config.caption_channels),
+        "encoder_attention_mask": mask,
+        "audio_encoder_attention_mask": mask,
+        "timestep": torch.full((batch,), 700.0),
+        "audio_num_frames": _AUDIO_TOKENS,
+        "return_dict": False,
+    }
+
+
+class _Peer:
+    """cache-dit's ranks. They hold their inputs and keep their outputs, so only the forward itself is timed."""
+
+    def __init__(self, ranks: list[subprocess.Popen[str]], folder: Path) -> None:
+        self._ranks, self._folder = ranks, folder
+
+    def contender(self, arguments: dict[str, Any]) -> Contender:
+        torch.save(arguments, self._folder / "arguments.pt")
+        self._order("load")
+        result = torch.load(self._folder / "result.pt", "cpu", weights_only=True)
+
+        def forward() -> Any:
+            self._order("run")
+            return result
+
+        name = f"cache-dit {importlib.metadata.version('cache-dit')}, {len(self._ranks)} ranks"
+        return Contender(name, forward, processes=len(self._ranks))
+
+    def _order(self, word: str) -> None:
+        for rank in self._ranks:
+            print(word, file=rank.stdin, flush=True)
+        # A rank that waits in vain for another ends by its process group's deadline.
+        if not all(rank.stdout and rank.stdout.readline() for rank in self._ranks):
+            raise RuntimeError("A rank of cache-dit ended; its output is above.")
+
+
+@contextmanager
+def _cache_dit(settings: Settings, part: Path) -> Iterator[_Peer | None]:
+    """In processes of its own, because it patches diffusers' classes."""
+    team = settings.placement().team()
+    if importlib.util.find_spec("cache_dit") is None or team.cluster or team.size not in (2, 4, 8):
+        print('cache-dit is left out: it needs `pip install ".[bench]"`, and 2, 4 or 8 local devices.', file=sys.stderr)
+        yield None
+        return
+    environment = os.environ | {"OMP_NUM_THREADS": str(settings.threads)}
+    if sys.platform == "linux":
+        environment |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+    with ExitStack() as stack:
+        ranks = []
+        for number, device in enumerate(team.local):
+            script = Path(__file__).with_name("pipelines_peer.py")
+            command = [sys.executable, str(script), str(part), str(number), str(team.size), str(device)]
+            pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+            ranks.append(stack.enter_context(subprocess.Popen(command, env=environment, text=True, **pipes)))
+            stack.callback(ranks[-1].kill)
+        yield _Peer(ranks, part.parent)

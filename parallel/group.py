@@ -6,8 +6,9 @@ travels, and a subgroup is only a list of ranks: making one costs nothing and in
 
 from __future__ import annotations
 
+import threading
 import time
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Mapping, Sequence
 from itertools import accumulate, pairwise
 from typing import Any
@@ -34,6 +35,7 @@ class Traffic:
     def __init__(self) -> None:
         self.in_flight: list[Pending] = []
         self.waiting_since: float | None = None
+        self._settling = threading.Lock()
         self.reset()
 
     def reset(self) -> None:
@@ -43,7 +45,7 @@ class Traffic:
         self.sent: Counter[int] = Counter()
         self.received: Counter[int] = Counter()
         self.wait_seconds = 0.0
-        self.stream_waits: list[tuple[Any, Any]] = []
+        self.stream_waits: deque[tuple[Any, Any]] = deque()
 
     def drain(self) -> None:
         """Finish every transfer that a job started and left behind."""
@@ -51,11 +53,12 @@ class Traffic:
             self.in_flight[0].wait()
 
     def settle(self) -> None:
-        """Add the time that the GPU's stream spent waiting. This synchronises, so it runs after a job."""
-        for before, after in self.stream_waits:
-            after.synchronize()
-            self.wait_seconds += before.elapsed_time(after) / 1000
-        self.stream_waits.clear()
+        """Add the waits that the GPU's stream has got past. From any thread, and without holding up the GPU."""
+        with self._settling:
+            waits = self.stream_waits
+            while waits and waits[0][1].query():
+                before, after = waits.popleft()
+                self.wait_seconds += before.elapsed_time(after) / 1000
 
 
 class Pending:

@@ -5,6 +5,7 @@ The main thread runs jobs one at a time. A listener takes cancels while it is bu
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import logging
 import os
@@ -122,6 +123,8 @@ class Worker:
         heard, heard_at = 0, time.monotonic()
         while True:
             traffic, now = self._group.traffic, time.monotonic()
+            with contextlib.suppress(RuntimeError):  # the job reports an error inside CUDA
+                traffic.settle()
             since = traffic.waiting_since
             self._channel.send(
                 {

@@ -3,9 +3,9 @@ BIN := .venv/bin
 # The release that the tests run on. Users keep whichever torch their ComfyUI has.
 TORCH ?= torch==2.13.0
 
-.PHONY: test lint demo
+.PHONY: test lint demo programs
 
-test: lint
+test: lint programs
 	$(BIN)/pytest
 
 lint: .venv/ready
@@ -16,6 +16,12 @@ lint: .venv/ready
 
 demo: .venv/ready
 	$(BIN)/splitreel demo
+
+# The browser tests and the multihost tests skip, with the reason, where these are missing and cannot be installed.
+programs:
+	@if ! (command -v chromium && command -v ip) >/dev/null && [ "$$(id -u)" = 0 ] && command -v apt-get >/dev/null; then \
+		apt-get update -qq && DEBIAN_FRONTEND=noninteractive apt-get install -qq -y chromium iproute2 >/dev/null; \
+	fi
 
 # mypy takes a package's name from its folder, so it gets a link with the import name.
 .venv/ready: pyproject.toml

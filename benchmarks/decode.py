@@ -60,14 +60,16 @@ def diffusion_stages(settings: Settings) -> tuple[int, tuple[int, ...], tuple[in
 
 def conv_blocks(settings: Settings) -> tuple[int, int]:
     """The last block's width, and the layers in each block."""
-    return (128, 4) if on_gpu(settings) else (32, 2)
+    return (128, 4) if on_gpu(settings) else (32, 1)
 
 
 def compare(
     settings: Settings, case: Case, host: str, stock: Callable[[], Any], launch: Callable[[Placement], Launched]
 ) -> list[Row]:
-    """Race the host's own decode against all workers and one. A small job races against one worker instead."""
-    placements = {f"{settings.workers} workers": settings.placement(), "1 worker": settings.one_worker()}
+    """Race the host's own decode against all workers and one. A small job has one worker as its baseline."""
+    placements = {"all workers": settings.placement(), "one worker": settings.one_worker()}
+    if case.kind == "plain":  # the longest jobs; the tiled ones show what one worker costs
+        del placements["one worker"]
     launched = {name: launch(placement) for name, placement in placements.items()}
     ours = [Contender(name, launched[name].run, placement) for name, placement in placements.items()]
     job = case.name(settings, host)

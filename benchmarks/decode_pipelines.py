@@ -16,10 +16,10 @@ from .harness import Row, Settings
 
 _HOST = "diffusers"
 _CASES = (
-    Case("plain", False, (4, 12, 16)),
-    Case("plain", True, (3, 8, 12)),
-    Case("tiled", False, (3, 8, 12), (16, 34, 60)),
-    Case("tiled", True, (3, 8, 8), (16, 34, 60)),
+    Case("plain", False, (4, 16, 24)),
+    Case("plain", True, (3, 7, 8)),
+    Case("tiled", False, (2, 8, 12), (16, 34, 60)),
+    Case("tiled", True, (3, 7, 7), (16, 34, 60)),
     Case("small", False, (1, 2, 2), (1, 2, 2)),
 )
 # In pixels. GPUs take diffusers' defaults.

@@ -11,9 +11,9 @@ from .harness import Row, Settings
 
 _HOST = "ComfyUI"
 _CASES = (
-    Case("plain", False, (4, 12, 16)),
-    Case("plain", True, (3, 8, 12)),
-    Case("tiled", False, (3, 10, 14), (16, 34, 60)),
+    Case("plain", False, (4, 16, 24)),
+    Case("plain", True, (2, 8, 12)),
+    Case("tiled", False, (2, 7, 10), (16, 34, 60)),
     Case("tiled", True, (2, 7, 10), (16, 34, 60)),
     Case("small", False, (1, 2, 2), (1, 2, 2)),
     Case("small", True, (1, 1, 2), (1, 1, 2)),

@@ -81,9 +81,11 @@ class LaunchedVAE(comfy.sd.VAE):
         return self._tiled(lambda vae: vae.decode_tiled(samples, *args, **kwargs))
 
     def _whole(self, samples: torch.Tensor, options: dict[str, Any]) -> torch.Tensor:
-        # Stock decodes as many samples at once as fit, and they share one draw of noise. Free memory would change with
-        # the workers, so this goes by the device's total.
-        at_once = int(mm.get_total_memory(self.device) / self.memory_used_decode(samples.shape, self.vae_dtype))
+        at_once = 1
+        if len(samples) > 1 and seam.is_diffusion(self.first_stage_model.decoder):
+            # Stock decodes as many samples at once as fit, and they share one draw of noise. Free memory would change
+            # with the workers, so this goes by the device's total.
+            at_once = int(mm.get_total_memory(self.device) / self.memory_used_decode(samples.shape, self.vae_dtype))
         with self._decoded(list(samples.split(max(1, at_once))), options) as outputs:
             videos = list(outputs)
         return self.process_output(videos[0] if len(videos) == 1 else torch.cat(videos)).to(self.output_device)

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import inspect
 from typing import Any
 
 import torch
 
 from ...parallel.decode.pieces import Part, serve_pieces, taking_part
 from ...parallel.decode.resident import DecoderResident
+from ...parallel.decode.workspace import shrunk
 from ...parallel.hooks import replaced
 from ...parallel.workers.messages import to_device
 from ...parallel.workers.resident import Job
@@ -45,7 +47,8 @@ class Decoder(DecoderResident):
             options = to_device(part.options, job.device)
             if in_chunks:
                 return seam.decode_share(decoder, layers, part, options, chunk_bytes)
-            return decoder(part.volume, **options)
+            with shrunk(part.shares.load, (inspect.getmodule(decoder), "MLP_TOKEN_CHUNK")):
+                return decoder(part.volume, **options)
 
         serve_pieces(job, layers, plan, decode_part)
 

@@ -13,6 +13,7 @@ from ...parallel.decode.pieces import Part, serve_pieces, taking_part
 from ...parallel.decode.resident import DecoderResident
 from ...parallel.decode.schedule import Extent, Footprint, Schedule, worth_gathering
 from ...parallel.decode.tiles import DoesNotFit, report_no_room
+from ...parallel.decode.workspace import shrunk
 from ...parallel.workers.messages import to_device
 from ...parallel.workers.resident import Job
 from .seam import layers_of, use_neighbourhood_kernel
@@ -62,7 +63,8 @@ class Decoder(DecoderResident):
 
     def _forward(self, job: Job, part: Part) -> torch.Tensor:
         options = to_device(part.options, job.device)
-        return self.decoder(part.volume, *options["args"], **options["kwargs"])
+        with shrunk(part.shares.load):
+            return self.decoder(part.volume, *options["args"], **options["kwargs"])
 
     def _early_stages(self, job: Job, latent: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
         """[B, T, C, H, W] on every rank. All share the work if the link allows, or it would be a serial part."""
@@ -91,4 +93,5 @@ class Decoder(DecoderResident):
         patch = self.decoder.patch_size
         # serve_pieces answers this draw with the caller's noise.
         noise = torch.randn(batch, self.decoder.out_channels, length, height * patch, width * patch)
-        return self.decoder.denoise(context, noise, part.options["steps"])
+        with shrunk(part.shares.load):
+            return self.decoder.denoise(context, noise, part.options["steps"])

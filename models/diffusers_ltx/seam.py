@@ -54,11 +54,14 @@ def use_neighbourhood_kernel(model: Any) -> None:
 
 
 class _NeighbourhoodProcessor:
-    def __call__(self, attention: Any, volume: torch.Tensor, block_mask: None = None) -> torch.Tensor:
+    def __init__(self) -> None:
         from comfy_kitchen import na3d  # slow to import, and of no use to a convolutional decoder
 
+        self._na3d = na3d
+
+    def __call__(self, attention: Any, volume: torch.Tensor, block_mask: None = None) -> torch.Tensor:
         # [B, T, H, W, heads, dim]; the query is already scaled.
         query, key, value = (tensor.contiguous() for tensor in attention.project_qkv(volume))
-        mixed = na3d(query, key, value, list(attention.kernel_size), None, 1.0)
+        mixed = self._na3d(query, key, value, list(attention.kernel_size), None, 1.0)
         del query, key, value
         return attention.to_out[0](mixed.flatten(-2))

@@ -49,7 +49,7 @@ class Borders:
         return self._shares.without_border(self._rank, output)
 
     def repeat(self, decode: Callable[[], torch.Tensor]) -> torch.Tensor:
-        """In place of `run` and `gather`: every rank decodes the whole volume. Memory still runs out for all or none."""
+        """In place of `run` and `gather`: every rank decodes the whole volume, and all or none raise DoesNotFit."""
         with self._all_or_none():
             output = decode()
         self._roll_call(_DONE)

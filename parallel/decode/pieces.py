@@ -110,7 +110,7 @@ def taking_part(job: Job, plan: dict[str, Any]) -> Job | None:
 
 
 def serve_pieces(job: Job, layers: Layers, plan: dict[str, Any], decode: Callable[[Part], torch.Tensor]) -> None:
-    """With the job from `taking_part`: compute and emit this rank's parts. `decode` returns [..., H, W], with border."""
+    """With the job from `taking_part`: emit this rank's parts. `decode` returns [..., H, W], border included."""
     parts = plan["parts"]
 
     def compute(number: int, shares: Shares, index: int) -> torch.Tensor:

@@ -10,6 +10,7 @@ import comfy.sd
 import comfy.utils
 import folder_paths
 import torch
+from decode.peaks import peak_of_tensors
 
 from splitreel.models.comfy_ltx import source, tiny_files, vae_plan
 from splitreel.nodes.vae_proxy import launch_vae
@@ -54,8 +55,9 @@ def load(name, dtype="float32"):
         return nodes.VAELoader().load_vae(Path(file).name)[0]
 
 
-def launched(vae, count, **strain):
-    placement = Placement(f"cpu:{count}")
+def launched(vae, count, layout="ulysses", **strain):
+    """With a layout other than auto, every worker takes part however small the job."""
+    placement = Placement(f"cpu:{count}", layout=layout)
     proxy = launch_vae(vae, placement)
     if strain:
         origin = source.describe(vae.patcher, "VAE") | {"dtype": vae.vae_dtype, **strain}
@@ -93,6 +95,16 @@ def compare(name, shape, counts, tiling=None, dtype="float32", **strain):
     return results
 
 
+def memory_share(name, shape):
+    """The most that a worker's tensors take in a seamless decode on two, as a part of stock's."""
+    vae, samples = load(name), latent(shape)
+    proxy = launched(vae, 2, measure=True)
+    proxy.decode(samples)
+    with peak_of_tensors() as alone:
+        vae.decode(samples)
+    return max(proxy.remote.results) / alone[0]
+
+
 def arrival_orders(tiling):
     """Whether the video is the same to the bit when each rank in turn lags behind."""
     videos = [decode(launched(load("2.3"), 3, slow_rank=rank), latent([1, 2, 3, 3]), tiling)[0] for rank in (0, 2)]
@@ -107,8 +119,10 @@ def fall_back(name, shape, limit, tiling):
     starts = proxy.remote.crew.starts
     with replaced(logging.getLogger("splitreel"), "warning", lambda text, *values: warnings.append(text % values)):
         video, _ = decode(proxy, samples)
-    restarts = proxy.remote.crew.starts - starts
-    return difference(video, decode(vae, samples, tiling)[0]) | {"warnings": warnings, "restarts": restarts}
+    small = latent([1, 1, 2, 2])
+    afterwards = difference(decode(proxy, small)[0], decode(vae, small)[0])["absolute"]
+    facts = {"warnings": warnings, "restarts": proxy.remote.crew.starts - starts, "afterwards": afterwards}
+    return difference(video, decode(vae, samples, tiling)[0]) | facts
 
 
 def planned_blends():
@@ -118,7 +132,7 @@ def planned_blends():
         return tile[:, :3].repeat_interleave(8, 2)[:, :, 7:].repeat_interleave(32, 3).repeat_interleave(32, 4) / 8
 
     vae, results = load("2.3"), []
-    for shape, count, cells in [((1, 7, 6), 2, 25), ((9, 2, 2), 3, 24), ((6, 6, 6), 4, 125)]:
+    for shape, count, cells in [((1, 7, 6), 2, 30), ((9, 2, 2), 3, 24), ((6, 6, 6), 4, 125)]:
         samples, plan = latent([1, *shape]), plan_tiles(shape, count, cells)
         sizes = dict(zip(("tile_t", "tile_x", "tile_y"), plan.size, strict=True), overlap=(OVERLAP,) * 3)
         tiled = lambda vae, samples=samples, sizes=sizes: vae.decode_tiled_3d(samples, **sizes)  # noqa: E731
@@ -163,6 +177,14 @@ def offload_and_release():
         same = torch.equal(decode(launched(vae, 2), samples)[0], first)
         facts.append({"held": held, "loads": crew.loads - loads, "same": same})
     return facts
+
+
+def batch_one_by_one():
+    """Stock's LTX-Video decoder takes a batch only where memory is so short that it decodes one sample at a time."""
+    vae, samples = load("video"), latent([2, 1, 2, 3])
+    torch.manual_seed(2)
+    expected = torch.cat([vae.decode(sample) for sample in samples.split(1)])
+    return difference(decode(launched(vae, 2), samples)[0], expected)["absolute"]
 
 
 def passes_through(name):

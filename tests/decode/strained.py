@@ -5,10 +5,11 @@ import time
 import torch
 
 from ...models.comfy_ltx.vae_worker import Decoder
+from .peaks import peak_of_tensors
 
 
 class Strained(Decoder):
-    """Beside the origin, `source` may give a `limit` for rank 1, a `slow_rank`, and `chunk_bytes`."""
+    """Beside the origin, `source` may give a `limit` for rank 1, a `slow_rank`, `chunk_bytes`, and `measure`."""
 
     def __init__(self, job, source):
         super().__init__(job, source)
@@ -20,6 +21,13 @@ class Strained(Decoder):
                 torch.empty(2**60, dtype=torch.uint8)
 
         self.decoder.conv_out.register_forward_pre_hook(strain)
+
+    def decode(self, job, plan):
+        if not self._source.get("measure"):
+            return super().decode(job, plan)
+        with peak_of_tensors() as peak:
+            super().decode(job, plan)
+        return peak[0]
 
     def _chunk_bytes(self, job):
         return self._source.get("chunk_bytes") or super()._chunk_bytes(job)

@@ -1,5 +1,6 @@
 """diffusers' three LTX decoders on the workers, against the same models in this process."""
 
+import dataclasses
 import logging
 
 import diffusers
@@ -12,6 +13,7 @@ from splitreel.models.diffusers_ltx.decode_worker import Decoder
 from splitreel.models.diffusers_ltx.tiny import LATENT_CHANNELS, build_diffusion_decoder, build_vae
 from splitreel.parallel.decode.tiles import DoesNotFit
 from splitreel.parallel.files import file_ref
+from splitreel.parallel.planner import Machine
 from splitreel.parallel.workers.remote import Remote
 
 CONV_TILES = {
@@ -37,7 +39,7 @@ def build(kind):
         return build_vae(kind)
     if kind == "noisy":  # like LTX-Video 0.9.1, and with a block that changes width
         config = {
-            "decoder_inject_noise": (True, True, True, False),
+            "decoder_inject_noise": (True, False, True, True),
             "decoder_block_out_channels": (8, 8, 16),
             "upsample_factor": (1, 1, 1),
             "timestep_conditioning": False,
@@ -112,22 +114,49 @@ def test_workers_without_a_share_wait_and_stay_in_step(workers):
     assert compare(build("ltx-2.3"), latent(2, 1, 2), [workers(4)] * 2) == ["seamless, in 1 x 2 shares"] * 2
 
 
-@pytest.mark.parametrize("kind", ["ltx-video", "ltx-2.0", "noisy"])
-def test_convolutional_tiles_in_space_and_time(everyone, kind):
+@pytest.mark.parametrize(("kind", "counts"), [("ltx-video", [2, 3]), ("ltx-2.0", [2, 1, 4]), ("noisy", [2])])
+def test_convolutional_tiles_in_space_and_time(workers, kind, counts):
     model = build(kind)
     model.enable_tiling(**CONV_TILES)
     model.use_framewise_decoding = True
-    notes = compare(model, latent(3, 5, 5), everyone)
-    assert notes[1] == "12 tiles on 2 workers"
+    notes = compare(model, latent(3, 5, 5), map(workers, counts))
+    assert notes[0] == "12 tiles on 2 workers"
 
 
-@pytest.mark.parametrize("kind", ["one-step", "two-step"])
-def test_diffusion_tiles_with_remnants_that_join_their_neighbours(everyone, kind):
+@pytest.mark.parametrize(("kind", "counts"), [("one-step", [1, 2, 3, 4]), ("two-step", [3, 4])])
+def test_diffusion_tiles_with_remnants_that_join_their_neighbours(workers, kind, counts):
     model = build(kind)
     model.enable_tiling(**DIFFUSION_TILES)
     # 9 x 10 x 12 cells: the last 1, 2 and 4 of them are too few for a window.
-    notes = compare(model, latent(3, 5, 6), everyone)
-    assert notes[3] == "8 tiles on 4 workers"
+    notes = compare(model, latent(3, 5, 6), map(workers, counts))
+    assert notes[-1] == "8 tiles on 4 workers"
+
+
+def test_the_early_stages_of_a_tiled_diffusion_decode_are_shared(workers):
+    model = build("one-step")
+    model.enable_tiling(**DIFFUSION_TILES)
+    handle = decode_on_workers(model, workers(2))
+    run(model, latent(2, 3, 9))
+    assert handle.remote.crew.notes["decode"] == "4 tiles on 2 workers"
+    counts = [cost["collectives"] for cost in handle.remote.costs]
+    assert [(count["decode_border"], count["decode_gather"]) for count in counts] == [(4, 1)] * 2
+
+
+@pytest.mark.parametrize("layout", ["auto", "single"])
+def test_a_tiny_decode_or_the_single_layout_uses_one_worker_and_no_collective(workers, layout):
+    placement = workers(3, layout=layout)
+    assert compare(build("ltx-2.3"), latent(1, 2, 2), [placement]) == ["whole, on one worker of 3"]
+    assert not any(cost["collectives"] for cost in Remote(placement, "", None).crew.recent_costs[-1])
+
+
+def test_ranks_that_repeat_the_early_stages_give_the_same_video(workers, monkeypatch):
+    model = build("one-step")
+    model.enable_tiling(**DIFFUSION_TILES)
+    monkeypatch.setattr("splitreel.parallel.decode.pieces._measured", lambda _: (Machine(1, 1e9, 0, ("",) * 2), 2**40))
+    cramp(monkeypatch, 2**60, bandwidth=1)
+    placement = workers(2, layout="auto")
+    assert compare(model, latent(2, 3, 9), [placement]) == ["4 tiles on 2 workers"]
+    assert set(Remote(placement, "", None).crew.recent_costs[-1][0]["collectives"]) == {"numbers"}
 
 
 @pytest.mark.parametrize("kind", ["ltx-2.3", "one-step", "two-step"])
@@ -177,7 +206,7 @@ def test_weights_cross_once_and_again_when_edited(workers):
 
 def test_a_layer_that_may_look_sideways_is_never_split(workers, monkeypatch, caplog):
     monkeypatch.setattr("splitreel.models.diffusers_ltx.seam._KNOWN", set())
-    assert compare(build("ltx-2.3"), latent(1, 3, 3), [workers(2)]) == ["whole, on one worker"]
+    assert compare(build("ltx-2.3"), latent(1, 3, 3), [workers(2)]) == ["whole, on one worker of 2"]
     assert "LTX2VideoUpsampler3d" in caplog.text
 
 
@@ -225,21 +254,30 @@ def test_another_model_is_refused_by_name(workers):
 
 
 class Cramped(Decoder):
-    """The allocator of rank 1 fails in the last layer if that is given more than `limit` values."""
+    """The allocator of rank 1 fails in the last layer if that is given more than `limit` values.
+
+    The ranks believe their link to have the given `bandwidth`.
+    """
 
     def __init__(self, job, source):
         super().__init__(job, source)
 
         def allocate(module, arguments):
             if job.group.rank == 1 and arguments[0].numel() > source["limit"]:
-                torch.empty(2**60, dtype=torch.uint8)
+                torch.empty(2**60, dtype=torch.uint8, device=job.device)
 
         self.decoder.conv_out.register_forward_pre_hook(allocate)
+        self._bandwidth = source["bandwidth"]
+
+    def decode(self, job, **arguments):
+        job.machine = dataclasses.replace(job.machine, bandwidth=self._bandwidth)
+        super().decode(job, **arguments)
 
 
-def cramp(monkeypatch, limit):
+def cramp(monkeypatch, limit, bandwidth=1e9):
     def remote(placement, factory, source, size):
-        return Remote(placement, "plugins.decode.test_diffusers:Cramped", {**source, "limit": limit}, size)
+        source = source | {"limit": limit, "bandwidth": bandwidth}
+        return Remote(placement, "plugins.decode.test_diffusers:Cramped", source, size)
 
     monkeypatch.setattr(decode_module, "Remote", remote)
 
@@ -267,3 +305,5 @@ def test_no_room_even_for_the_smallest_tiles_is_an_error_with_advice(workers, mo
     decode_on_workers(model, workers(2))
     with pytest.raises(DoesNotFit, match="even in the smallest tiles"):
         run(model, latent(1, 6, 6))
+    monkeypatch.undo()
+    compare(build("ltx-2.3"), latent(1, 2, 2), [workers(2)])

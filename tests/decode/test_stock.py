@@ -30,7 +30,7 @@ def same(call):
     return compare
 
 
-@pytest.mark.parametrize("name", ["video", "2.0", "2.3", "coarse", "two-step"])
+@pytest.mark.parametrize("name", ["video", "2.0", "2.3", "coarse"])
 def test_plain_decode_is_seamless_at_odd_sizes(same, name):
     notes = same(name, [1, 2, 3, 5], EVERYONE)
     assert [note.split(",")[0] for note in notes] == ["whole", "seamless", "seamless", "seamless"]
@@ -41,33 +41,41 @@ def test_plain_decode_of_one_frame(same, name):
     assert all(note.startswith("seamless") for note in same(name, [1, 1, 5, 3], EVERYONE[1:]))
 
 
-@pytest.mark.parametrize("name", ["video", "coarse"])
+@pytest.mark.parametrize("name", ["2.3", "two-step"])
 def test_plain_decode_of_a_batch(same, name):
-    same(name, [2, 2, 2, 3], [3])
+    same(name, [2, 1, 2, 3], [3])
+
+
+def test_a_batch_that_draws_noise_from_the_global_generator(call):
+    assert call("batch_one_by_one") <= 1e-4
+
+
+@pytest.mark.parametrize(("name", "shape"), [("2.3", [1, 2, 12, 12]), ("2.5-video-vae", [1, 1, 6, 16])])
+def test_each_of_two_workers_needs_at_most_65_percent_of_stocks_memory(call, name, shape):
+    assert 0.1 < call("memory_share", name=name, shape=shape) <= 0.65
 
 
 def test_a_volume_smaller_than_the_window_and_the_pool(same):
     assert same("2.5-video-vae", [1, 1, 1, 2], [4]) + same("2.3", [1, 2, 1, 1], [4]) == [
         "seamless, in 1 x 2 shares",
-        "whole, on one worker",
+        "whole, on one worker of 4",
     ]
 
 
 @pytest.mark.parametrize("name", ["2.0", "2.3", "causal"])
 def test_unequal_shares_stay_in_step_when_the_decoder_streams_through_time(call, name):
-    whole, chunked = (call("compare", name=name, shape=[1, 4, 2, 5], counts=[3], chunk_bytes=n)[0] for n in (0, 30_000))
+    whole, chunked = (call("compare", name=name, shape=[1, 3, 2, 5], counts=[3], chunk_bytes=n)[0] for n in (0, 30_000))
     assert chunked["borders"] > 2 * whole["borders"]
     assert chunked["absolute"] <= 1e-4
 
 
 def test_a_norm_over_the_whole_picture_is_not_split(same):
-    assert same("group-norm", [1, 1, 2, 2], [2]) == ["whole, on one worker"]
+    assert same("group-norm", [1, 1, 2, 2], [2]) == ["whole, on one worker of 2"]
 
 
-@pytest.mark.parametrize("name", ["video", "2.0", "2.3", "2.5-video-vae"])
+@pytest.mark.parametrize("name", ["video", "2.0", "2.3", "coarse"])
 def test_tiled_decode_makes_stocks_tiles(same, name):
-    shape = [1, 3, 2, 3] if name == "2.5-video-vae" else [1, 3, 3, 4]
-    assert all(" tiles" in note for note in same(name, shape, EVERYONE, tiling=TILES))
+    assert all(" tiles" in note for note in same(name, [1, 3, 2, 3], EVERYONE, tiling=TILES))
 
 
 @pytest.mark.parametrize("name", ["video", "coarse"])
@@ -101,7 +109,7 @@ def test_out_of_memory_retries_with_tiles_says_so_and_keeps_the_workers(call):
     tiling = {"tile_x": 5, "tile_y": 6, "overlap": 2, "tile_t": 4, "overlap_t": 2}
     result = call("fall_back", name="2.0", shape=[1, 2, 6, 16], limit=100_000, tiling=tiling)
     assert "retrying with 1 x 2 x 4 tiles on 2 workers" in result["warnings"][-1]
-    assert result["absolute"] <= 1e-4 and result["restarts"] == 0
+    assert max(result["absolute"], result["afterwards"]) <= 1e-4 and result["restarts"] == 0
 
 
 @pytest.mark.parametrize("name", ["video", "2.5-video-vae"])
@@ -159,7 +167,7 @@ def test_stock_nodes_decode_through_the_launcher(comfy, node):
         "load": {"class_type": "CheckpointLoaderSimple", "inputs": {"ckpt_name": file_name("2.3")}},
         "launch": {
             "class_type": "SplitreelLauncher",
-            "inputs": {"model": ["load", 0], "vae": ["load", 2], "devices": "cpu:2"},
+            "inputs": {"model": ["load", 0], "vae": ["load", 2], "devices": "cpu:2", "layout": "ulysses"},
         },
         "latent": {"class_type": "TestMake", "inputs": make},
         "stock": {**node, "inputs": node["inputs"] | {"samples": ["latent", 0], "vae": ["load", 2]}},

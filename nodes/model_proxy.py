@@ -26,7 +26,7 @@ _FACTORY = "models.comfy_ltx.transformer:Transformer"
 def launch_model(model: Any, placement: Placement) -> RemotePatcher:
     """A clone of the patcher `model`, with its LoRAs and options, whose network lives on workers."""
     base = getattr(model, "model", None)
-    network = getattr(base, "diffusion_model", None)
+    network: Any = getattr(base, "diffusion_model", None)
     if isinstance(network, _RemoteNetwork):  # a second launcher takes over from the first
         link = network.link
         network, origin, foreign = link.network, link.origin, link.patched_by_others

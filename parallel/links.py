@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from datetime import timedelta
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 import torch.distributed as dist
@@ -34,7 +34,7 @@ class GlooLink:
         options = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
         options._devices = [dist.ProcessGroupGloo.create_device(hostname=address)]
         options._timeout = BACKSTOP
-        self._gloo = dist.ProcessGroupGloo(dist.PrefixStore("gloo", store), rank, size, options)
+        self._gloo: Any = dist.ProcessGroupGloo(dist.PrefixStore("gloo", store), rank, size, options)
 
     def start(self, sends: Transfers, recvs: Transfers) -> Callable[[], None]:
         landings = [(peer, target, _host_buffer(target)) for peer, target in recvs]

@@ -133,9 +133,9 @@ def write_all(models: Path) -> None:
     write_video_vae(models / "vae/tiny-ltx-2.5-video-vae.safetensors", "2.5")
     _save(models / "vae/tiny-ltx-2.5-audio-vae.safetensors", audio, _AUDIO)
 
-    config = {"in_channels": 128, "mid_channels": 32, "num_blocks_per_stage": 1, "dims": 3, "spatial_upsample": True}
-    upscaler = tiny.randomise(LatentUpsampler.from_config(config, comfy.ops.disable_weight_init))
-    _save(models / "latent_upscale_models/tiny-ltx-upscaler.safetensors", _weights(upscaler, ""), config)
+    sizes = {"in_channels": 128, "mid_channels": 32, "num_blocks_per_stage": 1, "dims": 3, "spatial_upsample": True}
+    upscaler = tiny.randomise(LatentUpsampler.from_config(sizes, comfy.ops.disable_weight_init))
+    _save(models / "latent_upscale_models/tiny-ltx-upscaler.safetensors", _weights(upscaler, ""), sizes)
 
 
 def _video_vae(family: str, config: dict[str, Any], prefix: str) -> Tensors:

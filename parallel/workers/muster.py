@@ -45,8 +45,8 @@ def muster(team: Team, members: list[Member], deadlines: Deadlines, poll: Callab
         listeners = [stack.enter_context(local)]
         if team.cluster:
             listeners.append(stack.enter_context(_listen_for_hosts(team.cluster)))
-        for member, device in zip(members, team.local, strict=False):
-            member.process = _spawn(team, address, token, member.rank, device.gpu)
+        for rank, device in enumerate(team.local):
+            members[rank].process = _spawn(team, address, token, rank, device.gpu)
         while absent := [member for member in members if member.channel is None]:
             poll()
             _check_absent(absent, team, deadlines, time.monotonic() - start, strangers)

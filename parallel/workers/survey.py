@@ -48,9 +48,11 @@ def _flops(device: torch.device) -> float:
 
 def _link_speed(group: Group, peers: list[int]) -> tuple[float, float]:
     """Bytes per second and latency, while all ranks send to their `peers`. Every rank of the group takes part."""
+    # Hosts may differ in size, and both ends of a message must agree on its length.
+    most_peers = int(max(number for (number,) in group.share_numbers(len(peers))))
 
     def seconds(num_bytes: int, repeats: int) -> float:
-        message = torch.zeros(max(1, num_bytes // max(1, len(peers))), dtype=torch.uint8, device=group.device)
+        message = torch.zeros(max(1, num_bytes // most_peers), dtype=torch.uint8, device=group.device)
         sends, recvs = dict.fromkeys(peers, message), {peer: torch.empty_like(message) for peer in peers}
         # A rank that comes late finds its data already on the way, so the slowest rank's time counts.
         mine = _fastest(lambda: group.exchange(sends, recvs, "survey").wait(), group.device, repeats)

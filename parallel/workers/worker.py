@@ -192,7 +192,8 @@ class Worker:
         if device.type == "cuda":
             torch.cuda.set_device(device)
         if len(hosts) > 1:
-            store = dist.TCPStore(*message["store"], timeout=timedelta(seconds=Deadlines().start), use_libuv=False)
+            host, port = message["store"]
+            store = dist.TCPStore(host, port, timeout=timedelta(seconds=Deadlines().start), use_libuv=False)
             address = message["address"] or self._channel.socket.getsockname()[0]
             link = open_link(message["backend"], store, rank, len(hosts), address, device)
             self._group = Group(link, range(len(hosts)), rank, device)

@@ -7,8 +7,9 @@ import importlib.util
 import os
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -21,11 +22,11 @@ from ..parallel.files import file_ref
 from ..parallel.workers.messages import to_device
 from .harness import Contender, Row, Settings, race
 
-# Name, size and guidance branches. The model is LTX-2.0 and all lengths are even, as cache-dit takes nothing else.
+# Name, size, guidance branches and calls. The model is LTX-2.0 and lengths are even, as cache-dit takes nothing else.
 _JOBS = [
-    ("long", (1024, 768, 121), 1),
-    ("guided", (768, 512, 121), 2),
-    ("short", (256, 256, 9), 1),
+    ("long", (1024, 768, 121), 1, 1),
+    ("guided", (768, 512, 121), 2, 1),
+    ("short", (256, 256, 9), 1, 24),
 ]
 _ON_CPU = tiny.Size(heads=4, head_dim=32, layers=2), torch.float32
 # On a GPU the tiny model would time nothing but the launching of kernels. This is the released width.
@@ -35,10 +36,11 @@ _AUDIO_TOKENS = 128  # a clip of 121 frames has 126, which four or eight ranks o
 
 
 def run(settings: Settings) -> list[Row]:
-    jobs = {
-        f"pipelines, {name}: LTX-2.0 at {'x'.join(map(str, size))}, batch {n}": (size, n) for name, size, n in _JOBS
-    }
-    jobs = {job: shape for job, shape in jobs.items() if settings.wants(job)}
+    jobs = {}
+    for name, size, batch, calls in _JOBS:
+        job = f"pipelines, {name}: LTX-2.0 at {'x'.join(map(str, size))}, batch {batch}, {calls} call(s)"
+        if settings.wants(job):
+            jobs[job] = size, batch, calls
     if not jobs:
         return []
     model_size, dtype = _ON_GPU if settings.device.type == "cuda" else _ON_CPU
@@ -46,18 +48,24 @@ def run(settings: Settings) -> list[Row]:
     model, part = tiny.build_transformer("ltx-2.0", model_size, rope_type="split"), settings.folder / "transformer"
     model.save_pretrained(part)
     model = type(model).from_pretrained(part, dtype=dtype).to(settings.device)
-    placements = {} if settings.throttle else {"1 worker": settings.one_worker()}
-    placements[f"{settings.workers} workers, auto"] = settings.placement()
+    placements = {f"{settings.workers} workers, auto": settings.placement(), "1 worker": settings.one_worker()}
     remotes = {label: RemoteTransformer(placement, file_ref(part), dtype) for label, placement in placements.items()}
 
     rows = []
     with _cache_dit(settings, part) as peer:
-        for job, (size, batch) in jobs.items():
+        for job, (size, batch, calls) in jobs.items():
             arguments = _arguments(model.config, size, batch, dtype)
-            baseline = Contender("diffusers", partial(model, **to_device(arguments, settings.device)))
-            others = [Contender(label, partial(remotes[label], **arguments), p) for label, p in placements.items()]
-            rows += race(settings, job, baseline, *others, *([peer.contender(arguments)] if peer else []))
+            contenders = [Contender("diffusers", partial(model, **to_device(arguments, settings.device)))]
+            for label, placement in placements.items():
+                if label != "1 worker" or calls > 1:  # beside a long call, the way to a worker and back is nothing
+                    contenders.append(Contender(label, partial(remotes[label], **arguments), placement))
+            contenders += [peer.contender(arguments)] if peer else []
+            rows += race(settings, job, *(replace(each, run=partial(_repeat, each.run, calls)) for each in contenders))
     return rows
+
+
+def _repeat(call: Callable[[], Any], times: int) -> Any:
+    return [call() for _ in range(times)][-1]
 
 
 def _arguments(config: Any, size: tuple[int, int, int], batch: int, dtype: torch.dtype) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""A MODEL without weights: samplers, guidance and previews run as ever, and each call of the network goes to workers."""
+"""A MODEL without weights: samplers, guidance and previews run as ever, and calls of the network go to workers."""
 
 from __future__ import annotations
 

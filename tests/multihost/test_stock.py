@@ -1,0 +1,34 @@
+"""A stock graph on two hosts, from real ComfyUI."""
+
+import shutil
+
+import pytest
+from multihost.network import Torchrun, write_clusters
+
+from splitreel.models.comfy_ltx.host import find_installation
+from support.comfy_server import ComfyServer
+from support.graphs import LtxGraph, error
+
+pytestmark = [pytest.mark.multihost, pytest.mark.comfyui]
+
+
+def test_a_stock_graph_with_a_lora_runs_on_two_hosts(further_host, tmp_path):
+    installation = find_installation()
+    with ComfyServer(tmp_path / "main") as comfy:
+        write_clusters(comfy.base / "user/splitreel/clusters.json")
+        shutil.copytree(comfy.models, tmp_path / "elsewhere")
+        options = ["--comfyui", installation.root, "--models", tmp_path / "elsewhere"]
+        attic = Torchrun(further_host, tmp_path, *options, python=installation.python).start()
+        try:
+            for name, launcher in [("stock", None), ("launched", {"devices": "cluster:1+2", "layout": "ring"})]:
+                graph = LtxGraph("2.5", launcher)
+                graph.model = graph.lora()
+                graph.save(*graph.sample(graph.empty()), name)
+                comfy.run(graph.prompt)
+            hosts = [worker["host"] for worker in comfy.pool("cluster:1+2")["workers"]]
+            mapped = {file.path for worker in attic.workers() for file in worker.memory_maps()}
+        finally:
+            attic.kill()
+        assert max(error(comfy, f"launched{part}", f"stock{part}") for part in ("", " sound")) <= 1e-4
+    assert hosts == ["main", "attic", "attic"]
+    assert not any(path.startswith(str(comfy.models)) for path in mapped)

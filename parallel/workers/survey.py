@@ -14,6 +14,8 @@ from ..planner import Machine
 
 _ENOUGH_SECONDS = 0.03
 _MOST_BYTES = 1 << 26
+# What a collective costs beyond a bare message: its Python, and under gloo waking threads and waiting for a later rank.
+_NCCL_SECONDS, _GLOO_SECONDS = 1e-4, 1.5e-3
 
 
 def check_exchange(group: Group) -> None:
@@ -61,7 +63,7 @@ def _link_speed(group: Group, peers: list[int]) -> tuple[float, float]:
     latency, size = seconds(64, 6), 1 << 19
     while (elapsed := seconds(size, 3)) < _ENOUGH_SECONDS and size < _MOST_BYTES >> (3 * (group.device.type == "cpu")):
         size *= 4
-    return size / elapsed, latency
+    return size / elapsed, latency + (_NCCL_SECONDS if group.link and group.link.name == "nccl" else _GLOO_SECONDS)
 
 
 def _fastest(work: Callable[[], object], device: torch.device, repeats: int) -> float:

@@ -1,6 +1,7 @@
 """Pipelines, and the failure contract, on two hosts with different model folders."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -145,4 +146,4 @@ def test_doctor_shows_each_host_and_its_link(attic, folders):
     command = [sys.executable, "-m", "splitreel", "doctor", "--devices", "cluster:1+2"]
     ran = subprocess.run(command, cwd=folders, env=os.environ, capture_output=True, text=True, timeout=180)
     assert ran.returncode == 0, ran.stdout + ran.stderr
-    assert ran.stdout.count("attic") >= 2 and "between hosts" in ran.stdout
+    assert re.search(r"Host +attic: 2 worker\(s\), at least [\d.]+ [MG]B/s", ran.stdout)

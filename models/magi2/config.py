@@ -1,6 +1,7 @@
 """Architecture and sampling settings: the released values, overridden by a folder's `configs/` where it exists."""
 
 import json
+import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -266,7 +267,7 @@ def _override(settings: Settings, keys: Mapping[str, str], values: Mapping[str, 
             least = 0 if name.endswith(("radius", "index")) else 1
             wanted, fits = f"a whole number from {least} up", type(value) is int and value >= least
         else:
-            wanted, fits = "a number", type(value) in (int, float)
+            wanted, fits = "a finite number", type(value) in (int, float) and math.isfinite(value)
         if not fits:
             raise ValueError(f"{key} is {json.dumps(value)}, and must be {wanted}")
         changes[name] = kind(value)

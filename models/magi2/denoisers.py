@@ -1,5 +1,6 @@
 """The preview and the refiner on a worker: built from mapped files, then kept whole, sharded or streamed."""
 
+import logging
 import math
 from collections.abc import Sequence
 from pathlib import Path
@@ -7,6 +8,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from ...parallel import memory
 from ...parallel.files import FileRef
 from ...parallel.layout import Mesh
 from ...parallel.weights.blocks import BlockWeights
@@ -21,6 +23,8 @@ from .plans import Plan, Site, capacity_of, plan_call
 from .preview import Preview
 from .refiner import Refiner
 from .split import Conditioning, Passes, preview_samples, run_preview, run_refiner
+
+logger = logging.getLogger("splitreel")
 
 # A call whose activations outgrow those that `weights = auto` chose for by this factor makes it choose again.
 _OUTGROWN = 1.1
@@ -68,6 +72,8 @@ class _Transformer(Resident):
             self.offload()
             mode = choose_mode(job, footprint.dense, footprint.outside + sum(footprint.experts) + footprint.working)
             job.make_room(footprint.total(mode))
+            if mode == "stream":
+                self._warn_of_small_host(job)
 
             def stays(name: str) -> bool:
                 return mode == "shard" and is_expert_weight(name)
@@ -82,6 +88,22 @@ class _Transformer(Resident):
             self._working = footprint.working
         job.make_room(footprint.working)
         return self._served[0], self._served[1]
+
+    def _warn_of_small_host(self, job: Job) -> None:
+        """Streaming works with any amount of RAM, but without enough it goes at the speed of the disk."""
+        hosts, rank = job.machine.hosts, job.group.rank
+        sharing = hosts.count(hosts[rank])
+        needed = sum(
+            p.nbytes * (sharing if is_expert_weight(name) else 1) for name, p in self._whole.named_parameters()
+        )
+        available = memory.total_bytes(torch.device("cpu"))
+        if needed > available and rank == hosts.index(hosts[rank]):
+            logger.warning(
+                "MAGI-2 streams %s of weights on this host, which has %s of RAM, so every step will read them from "
+                "the disk. For more speed, add RAM, GPUs or a second host.",
+                memory.gigabytes(needed),
+                memory.gigabytes(available),
+            )
 
     def _dtype_of(self, name: str, _weight: Tensor) -> torch.dtype:
         return self._dtypes[name]

@@ -124,7 +124,8 @@ class Magi2Pipeline:
                 target.mul_(0.5).add_(0.5).clamp_(0, 1).mul_(255).floor_().div_(255)
                 done += len(target)
                 progress(done, len(frames))
-        return Video(frames, settings.frame_rate, resample(self._workers.decode_audio(latents.audio)), SAMPLE_RATE)
+        sound = resample(self._workers.decode_audio(latents.audio)).clamp_(-1, 1)
+        return Video(frames, settings.frame_rate, sound, SAMPLE_RATE)
 
     def _require_own(self, prompt: Prompt) -> None:
         if prompt.family != self.family:

@@ -1,8 +1,11 @@
 """The text that the tokenizer sees: structured prompts flattened as in training, and the mention of an image."""
 
 import json
+import logging
 from collections.abc import Iterator
 from typing import Any
+
+logger = logging.getLogger("splitreel")
 
 IMAGE_MARKER = "<Figure 1>"
 _IMAGE_NOTE = f"The first frame refers to {IMAGE_MARKER}"
@@ -24,8 +27,10 @@ def format_prompt(prompt: str, *, with_image: bool = False) -> str:
     """`prompt` as the model expects it. A JSON object with `global_layer` becomes lines of text."""
     try:
         tree = json.loads(prompt)
-    except (ValueError, RecursionError):
+    except (ValueError, RecursionError) as error:
         tree = None
+        if "global_layer" in prompt and not with_image:  # every prompt is worded both ways, and once is enough
+            logger.warning("The prompt looks structured but is not valid JSON (%s). It is read as plain text.", error)
     if not isinstance(tree, dict):
         return f"{prompt}reference_layer:{_IMAGE_NOTE}" if with_image else prompt
     if with_image:

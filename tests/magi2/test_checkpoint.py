@@ -106,6 +106,7 @@ def test_an_audio_decoder_of_another_kind_is_refused(folder):
         ({"activation_type": "gelu"}, 'activation_type is "gelu", and only "swiglu7" is supported'),
         ({"num_layers": "4"}, 'num_layers is "4", and must be a whole number'),
         ({"head_dim": 0}, "head_dim is 0"),
+        ({"attn_softcap": float("inf")}, "attn_softcap is Infinity, and must be a finite number"),
         ({"num_query_groups": 5}, "does not split into heads of 16 in 5 query groups"),
     ],
 )

@@ -36,6 +36,13 @@ def test_fields_of_the_wrong_type_are_passed_over():
     assert format_prompt(prompt) == "context\nRain.\nobjects:\n - a bin"
 
 
+def test_a_mistyped_structured_prompt_gets_a_warning(caplog):
+    prompt = '{"global_layer": {"description": "Rain.",}}'
+    assert format_prompt("Rain {heavy}.") == "Rain {heavy}." and not caplog.text
+    assert format_prompt(prompt) == prompt
+    assert "not valid JSON" in caplog.text and "line 1 column" in caplog.text
+
+
 def test_cjk_characters_and_early_capitals_are_split_off(tokenizer):
     def pieces(text):
         return [piece for piece, _ in tokenizer.backend_tokenizer.pre_tokenizer.pre_tokenize_str(text)]

@@ -11,6 +11,7 @@ from splitreel.models.magi2.coders import CodersResident
 from splitreel.models.magi2.denoisers import PreviewResident, RefinerResident
 from splitreel.models.magi2.footprint import preview_footprint
 from splitreel.models.magi2.workers import Workers
+from splitreel.parallel import memory
 from splitreel.parallel.files import file_ref
 from splitreel.parallel.layout import Layout
 from splitreel.parallel.workers.remote import Remote
@@ -120,6 +121,15 @@ def test_a_cancel_between_layers_keeps_the_workers_and_the_model(reporting, weig
     assert model.preview.call("has_finished_slowly") == [False, False]
     check_vector(PAIR, model)
     assert (crew.starts, crew.loads) == before
+
+
+@pytest.mark.parametrize(("ram", "warned"), [(8 * 10**6, True), (10 * 10**6, False)])
+def test_streaming_more_than_the_hosts_ram_gets_a_warning(magi2_folder, monkeypatch, caplog, ram, warned):
+    monkeypatch.setattr(memory, "total_bytes", lambda device: ram)
+    job = replace(Job.alone(), weights="stream")
+    with torch.inference_mode():
+        PreviewResident(job, file_ref(magi2_folder)).predict(job, **preview_arguments())
+    assert ("streams 9.1 MB of weights on this host, which has 8.0 MB" in caplog.text) == warned == bool(caplog.text)
 
 
 def test_a_worker_on_another_host_reads_only_its_own_copy(magi2_folder):

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import logging
+import re
 from typing import Any
 
 from comfy_api.latest import Caching, ComfyAPISync
@@ -27,21 +28,22 @@ def watch_prompts() -> None:
     ComfyAPISync().caching.register_provider(_Summaries())
 
 
-def summary_line(run: dict[str, Any]) -> str:
+def _line(run: dict[str, Any]) -> str:
     """`run` is a pool's status, with totals that count one prompt only."""
     if not run["calls"]:
         return "No work reached the workers in this run"
     if not run["workers"]:
         return "The workers ended during this run; see the Splitreel panel"
     size = len(run["workers"])
-    # A note is a choice, then its reason in brackets. The panel has room for the reason.
-    layout, weights = (run["notes"].get(topic, "").partition(" (")[0] for topic in ("layout", "weights"))
-    workers = f"{size} worker{'s' * (size > 1)}"
-    layout = layout.replace(f"{size} of {workers}", workers) if size > 1 else ""
-    parts = [layout or workers, weights.partition(",")[0], f"{run['seconds']:.1f} s"]
+    parts = [f"{run['seconds']:.1f} s on {size} worker{'s' * (size > 1)}"]
     if size > 1 and run["seconds"]:
-        parts.append(f"{run['wait_seconds'] / run['seconds']:.0%} waiting")
-    return " · ".join(filter(None, parts))
+        parts += [f"{run['wait_seconds'] / run['seconds']:.0%} waiting", _choice(run, "layout")]
+    return " · ".join(filter(None, [*parts, _choice(run, "weights")]))
+
+
+def _choice(run: dict[str, Any], topic: str) -> str:
+    """A note without its reasons, for which only the panel has room."""
+    return re.split(r" \(| on |,", run["notes"].get(topic, ""))[0]
 
 
 class _Summaries(Caching.CacheProvider):
@@ -85,7 +87,7 @@ def _lines(prompt: dict[str, Any], runs: dict[Team, dict[str, Any]]) -> dict[str
     lines = {}
     for node_id, node in prompt.items():
         if node["class_type"] == "SplitreelLauncher" and (run := _run_on(node["inputs"].get("devices"), runs)):
-            lines[node_id] = summary_line(run)
+            lines[node_id] = _line(run)
     return lines
 
 

@@ -1,0 +1,70 @@
+"""Our templates, and how to run them with tiny models in place of the real ones."""
+
+import copy
+import json
+
+from PIL import Image
+
+from splitreel.models.diffusers_ltx import tiny
+from support.comfy_server import PACK
+from support.ltx_files import file_name
+from support.magi2_tiny import write_magi2
+
+FOLDER = PACK / "workflows"
+NAMES = sorted(path.stem for path in FOLDER.glob("*.json"))
+SETUP_CHECK = "Set-up check"
+
+_TINY = {
+    "ltx-2.5-22b-distilled-transformer-comfy-int8-convrot.safetensors": file_name("2.5-int8"),
+    "ltx-2.5-video-vae-bf16.safetensors": file_name("2.5-video-vae"),
+    "ltx-2.5-audio-vae-bf16.safetensors": file_name("2.5-audio-vae"),
+    "ltx-2.5-latent-spatial-upscaler-x2-bf16-1.0.safetensors": file_name("upscaler"),
+    "ltx-2.3-22b-distilled-fp8.safetensors": file_name("2.3-fp8"),
+    "ltx-video-2b-v0.9.5.safetensors": file_name("video"),
+    "LTX-2.5-Diffusers": "templates-ltx",
+    "MAGI-2-preview": "templates-magi2",
+}
+_TEXT_FAMILIES = {"LTX-2.5": "2.5", "LTX-2.3": "2.3", "LTX-Video": "video"}
+_SMALL = {"width": 96, "height": 64, "length": 9, "frames": 9, "steps": 2}
+_REFINED = {"width": 128, "height": 96}
+
+
+def template(name):
+    return json.loads((FOLDER / f"{name}.json").read_text(encoding="utf-8"))
+
+
+def twin(name):
+    return json.loads((FOLDER / "api" / f"{name}.json").read_text(encoding="utf-8"))
+
+
+def nodes_of(prompt, class_type):
+    return {node_id: node for node_id, node in prompt.items() if node.get("class_type") == class_type}
+
+
+def write_tiny_inputs(server):
+    tiny.save_pipeline(server.models / "diffusers" / _TINY["LTX-2.5-Diffusers"], "ltx-2.5")
+    write_magi2(server.models / "diffusers" / _TINY["MAGI-2-preview"])
+    Image.radial_gradient("L").convert("RGB").save(server.base / "input/example.png")
+
+
+def shrunk(prompt, name, devices="cpu:2", **launcher):
+    """`prompt` with tiny files, a tiny video and a stand-in for the stock text encoders. No link of ours changes."""
+    prompt = copy.deepcopy(prompt)
+    for node_id, node in prompt.items():
+        inputs = node["inputs"]
+        for key, value in inputs.items():
+            if isinstance(value, str):
+                inputs[key] = _TINY.get(value, value)
+            elif isinstance(value, int):
+                inputs[key] = _SMALL.get(key, value)
+        match node["class_type"]:
+            case "CLIPTextEncode":
+                family = _TEXT_FAMILIES[name.split()[0]]
+                node.update(class_type="TestText", inputs={"family": family, "seed": len(node_id + inputs["text"])})
+            case "PrimitiveInt":
+                inputs["value"] = _SMALL["frames"]
+            case "SplitreelRefine":
+                inputs.update(_REFINED)
+            case "SplitreelLauncher" | "SplitreelSetupCheck":
+                inputs.update(launcher, **{"devices": devices} if devices else {})
+    return prompt

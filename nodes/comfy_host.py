@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import threading
+import weakref
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from ..parallel.workers import crews
 from ..parallel.workers.host import Host, set_host
 
 _ours = threading.local()  # `asking` is set while room is being made for the workers themselves
+_loaded_with_a_proxy: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 class ComfyHost(Host):
@@ -25,14 +27,20 @@ class ComfyHost(Host):
     def make_room(self, gpu: int, num_bytes: int | None) -> None:
         device = torch.device("cuda", gpu)
         # Only where ComfyUI holds something: asking about any other GPU would open a CUDA context on it.
-        if not any(entry.device == device and entry.model_loaded_memory() for entry in mm.current_loaded_models):
+        if not any(entry.device == device and entry.model_loaded_memory() for entry in _loaded()):
             return
         if num_bytes is None or torch.cuda.mem_get_info(device)[0] < num_bytes:
-            _without_evicting_workers(mm.free_memory, 1e30 if num_bytes is None else num_bytes, device)
-            mm.soft_empty_cache()
+            unload_idle_models(device, num_bytes)
 
     def clusters_file(self) -> Path:
         return Path(folder_paths.get_user_directory(), "splitreel", "clusters.json")
+
+
+def unload_idle_models(device: torch.device, num_bytes: int | None) -> None:
+    """All but what the running node has loaded: unloading a proxy would undo its object patches in mid-run."""
+    in_use = [entry for entry in _loaded() if entry.model in _loaded_with_a_proxy]
+    _without_evicting_workers(mm.free_memory, 1e30 if num_bytes is None else num_bytes, device, keep_loaded=in_use)
+    mm.soft_empty_cache()
 
 
 def install() -> None:
@@ -50,6 +58,9 @@ def install() -> None:
     @functools.wraps(load_models_gpu)
     def load_models(models: Any, *args: Any, **kwargs: Any) -> Any:
         models = list(models)
+        _loaded_with_a_proxy.clear()
+        if any(model.model_size() == 0 for model in models):
+            _loaded_with_a_proxy.update(models)
         if all(model.model_size() == 0 for model in models):  # only proxies: the workers are about to be used
             return _without_evicting_workers(load_models_gpu, models, *args, **kwargs)
         return load_models_gpu(models, *args, **kwargs)
@@ -61,6 +72,10 @@ def install() -> None:
 
     mm.free_memory, mm.load_models_gpu = free_memory_on_workers_too, load_models
     mm.unload_all_models = unload_on_workers_too
+
+
+def _loaded() -> list[Any]:
+    return [entry for entry in mm.current_loaded_models if entry.model is not None]
 
 
 def _gpu_of(device: Any) -> int | None:

@@ -64,6 +64,7 @@ class RemotePatcher(comfy.model_patcher.ModelPatcher):
     def partially_load(self, *args: Any, **kwargs: Any) -> Any:
         """ComfyUI calls this on the patcher that is about to be used."""
         refusals.check_patcher(self)
+        refusals.check_layer_attention(self.model.diffusion_model.link.network, self.model_options)
         self.model.diffusion_model.link.patcher = weakref.ref(self)
         return super().partially_load(*args, **kwargs)
 
@@ -81,8 +82,9 @@ class _Link:
 
     def __init__(self, network: Any, origin: dict[str, Any], patched_by_others: Any, placement: Placement) -> None:
         self.network, self.origin, self.patched_by_others = network, origin, patched_by_others
-        weight_bytes = sum(weight.numel() * weight.element_size() for weight in network.state_dict().values())
-        self.remote = Remote(placement, _FACTORY, origin, weight_bytes)
+        self.remote = Remote(placement, _FACTORY, origin, _num_bytes(network))
+        # A text connector may have to be streamed in, and patched there.
+        self.text_bytes = int(1.5 * _num_bytes(getattr(network, "video_embeddings_connector", torch.nn.Module())))
         self.patcher: Any = lambda: None
 
     def state(self) -> Versioned:
@@ -151,8 +153,13 @@ class _RemoteNetwork(torch.nn.Module):
         return join_parts(self.link.remote.call("forward", arguments, working_bytes=working), x)
 
     def _read_text(self, context: torch.Tensor, **options: Any) -> torch.Tensor:
-        arguments = {"state": self.link.state(), "context": Reused(context), "options": options}
-        return self.link.remote.call("read_text", arguments)[0].to(context.device)
+        room = self.link.text_bytes
+        arguments = {"state": self.link.state(), "context": Reused(context), "options": options, "working_bytes": room}
+        return self.link.remote.call("read_text", arguments, working_bytes=room)[0].to(context.device)
+
+
+def _num_bytes(module: torch.nn.Module) -> int:
+    return sum(weight.numel() * weight.element_size() for weight in module.state_dict().values())
 
 
 def _hollow_base(base: Any) -> Any:

@@ -55,6 +55,16 @@ def check_network(network: Any, patched_by_others: Container[str]) -> None:
                 raise cannot_cross(f"The replaced method {name}.{method} ({_name(function)})", "Disable that node pack")
 
 
+def check_layer_attention(network: Any, model_options: dict[str, Any]) -> None:
+    """In later versions of ComfyUI a file can choose int8 or sparse attention per layer, unless a node overrides it."""
+    if "optimized_attention_override" in model_options.get("transformer_options", {}):
+        return
+    for name, module in network.transformer_blocks.named_modules(prefix="transformer_blocks"):
+        if getattr(getattr(module, "comfy_attention", None), "function", None):
+            fix = "Choose one attention for all layers with ComfyUI's Model Attention Backend node"
+            raise cannot_cross(f"The attention that this file chooses for {name}", fix)
+
+
 def check_inputs(inputs: dict[str, Any]) -> None:
     for key, value in inputs.items():
         try:
@@ -92,7 +102,7 @@ def _backend_name(override: Any) -> str:
         for name, function in attention.REGISTERED_ATTENTION_FUNCTIONS.items():
             if wrapped == [function] and function.__module__ == attention.__name__:
                 return name
-    raise cannot_cross(f"The attention override {_name(override)}", "Choose attention with ComfyUI's flags instead")
+    raise cannot_cross(f"The attention override {_name(override)}", "Remove its node and use ComfyUI's flags")
 
 
 @functools.cache

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any, Protocol
@@ -26,7 +27,7 @@ class Link(Protocol):
 
 
 class GlooLink:
-    """gloo, bound to one address. GPU tensors are staged through pinned host memory, as gloo cannot send them."""
+    """gloo, bound to one address. GPU tensors are staged through host memory, as gloo cannot send them."""
 
     def __init__(self, store: dist.Store, rank: int, size: int, address: str, device: torch.device) -> None:
         self.name = "gloo" if device.type == "cpu" else "gloo, staged through host memory"
@@ -84,4 +85,7 @@ def open_link(backend: str, store: dist.Store, rank: int, size: int, address: st
 
 
 def _host_buffer(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor if tensor.is_cpu else torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True)
+    # ComfyUI warns that pinned transfers can fail on Windows when a process sees several GPUs.
+    return (
+        tensor if tensor.is_cpu else torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=sys.platform != "win32")
+    )

@@ -32,9 +32,10 @@ class Transformer(Resident):
         from .selfcheck import check_split
 
         check_split(job, self._patched(job, state).model)
-        if working_bytes > self._mode_for:  # the first call, or a later stage at a higher resolution
+        # The first call, a larger one, or one so much smaller that it is not the other stage of the same graph.
+        if not self._mode_for / 8 <= working_bytes <= self._mode_for:
             self._mode, self._mode_for = self._patched(job, state).choose_mode(job, working_bytes), working_bytes
-        if self._patched(job, state).mode not in (None, self._mode):
+        if not self._patched(job, state).can_place(job, self._mode, self._mode_for):
             self.offload()
         weights = self._patched(job, state)
         weights.place(job, self._mode, self._mode_for)
@@ -50,12 +51,15 @@ class Transformer(Resident):
         with weights.running(job):
             return run_part(weights.model, inputs, mesh, kernels)
 
-    def read_text(self, job: Job, state: dict[str, Any], context: torch.Tensor, options: dict[str, Any]) -> Any:
+    def read_text(
+        self, job: Job, state: dict[str, Any], context: torch.Tensor, options: dict[str, Any], working_bytes: int
+    ) -> Any:
         """The text connectors' output, from rank 0. They are a small share of a run, so they are not split."""
         weights = self._patched(job, state)
         job.idle = job.group.rank > 0
         if job.idle:
             return None
+        job.make_room(working_bytes)
         with weights.reading_text(job):
             return weights.model.preprocess_text_embeds(context.to(job.device), **options)
 

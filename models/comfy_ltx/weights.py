@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
@@ -11,6 +12,7 @@ import comfy.model_management as mm
 import torch
 from torch import nn
 
+from ...parallel import memory
 from ...parallel.hooks import before_each, replaced
 from ...parallel.weights.blocks import BlockWeights
 from ...parallel.weights.modes import choose_mode
@@ -38,6 +40,8 @@ class Weights:
         self._dtypes: dict[int, torch.dtype] = {}  # by the id of a mapped weight: what the model declared
         with self._mapping_files():
             self._patcher = source.reload(job, origin)
+        # ComfyUI's offloading keeps buffers on the GPU, and a layer with them, until its executor says that it is done.
+        weakref.finalize(self, getattr(mm, "reset_cast_buffers", lambda: None))
         self._patcher.offload_device = _CPU
         self._patcher.patches = patches.from_plain(state["patches"])
         self._patcher.force_cast_weights = state["force_cast"]
@@ -63,17 +67,25 @@ class Weights:
             return "replicate"
         return mode
 
+    def can_place(self, job: Job, mode: str, working_bytes: int) -> bool:
+        """Not in another mode, and not where ComfyUI would make room by copying weights back to the host."""
+        if self._loaded_for is not None and working_bytes > self._loaded_for and job.device.type == "cuda":
+            job.make_room(needed := working_bytes + int(mm.extra_reserved_memory()))
+            if memory.free_bytes(job.device) < needed:
+                return False
+        return self.mode in (None, mode)
+
     def place(self, job: Job, mode: str, working_bytes: int) -> None:
         """Before every forward pass, always with the same mode. Needs no other rank."""
         if self.mode is None:
             self.mode = self._blocks.mode = mode
             if mode == "replicate":
                 self._cast_to_declared()
+        job.make_room(self._missing_bytes(job) + working_bytes)
         if mode != "replicate":
             self._rest.place(job)
             self._blocks.place(job)
         elif working_bytes != self._loaded_for:
-            job.make_room(self._patcher.model_size() - self._patcher.loaded_size() + working_bytes)
             mm.load_models_gpu([self._patcher], memory_required=working_bytes)
             self._loaded_for = working_bytes
             # Another model's load must not make ComfyUI unload this one; the worker decides that.
@@ -102,6 +114,15 @@ class Weights:
         held = self._rest.resident_bytes + self._blocks.resident_bytes + 2 * max(blocks)
         held = self._patcher.loaded_size() if self.mode == "replicate" else held
         return {"held": held, "blocks": sum(blocks), "block": max(blocks), "outside": outside}
+
+    def _missing_bytes(self, job: Job) -> int:
+        """What a pass will yet bring to the device."""
+        if self.mode == "replicate":
+            return int(self._patcher.model_size() - self._patcher.loaded_size())
+        blocks = self._blocks.block_bytes
+        share = sum(blocks) // job.group.size if self.mode == "shard" else 0
+        staying = sum(self._rest.block_bytes) + share - self._rest.resident_bytes - self._blocks.resident_bytes
+        return staying + 2 * max(blocks)
 
     def _strike_from_list(self) -> None:
         mm.current_loaded_models[:] = [entry for entry in mm.current_loaded_models if entry.model is not self._patcher]
@@ -138,6 +159,13 @@ class Weights:
     def _mapping_files(self) -> Iterator[None]:
         """Make ComfyUI's loader keep the file's own tensors, on the host, where it would copy and cast them."""
         load = comfy.model_base.BaseModel.load_model_weights
+        build_linear = nn.Linear.__init__
+
+        def build_hollow(
+            linear: Any, inputs: int, outputs: int, bias: bool = True, device: Any = None, dtype: Any = None
+        ) -> None:
+            """Windows would commit memory for every weight, in every worker, though the file's take their places."""
+            build_linear(linear, inputs, outputs, bias, "meta", dtype)
 
         def load_mapped(base: Any, weights: dict[str, Any], unet_prefix: str = "", assign: bool = False) -> Any:
             declared = {name: weight.dtype for name, weight in base.diffusion_model.named_parameters()}
@@ -145,10 +173,15 @@ class Weights:
             for name, weight in base.diffusion_model.named_parameters():
                 if declared.get(name, weight.dtype) != weight.dtype:
                     self._dtypes[id(weight)] = declared[name]
+            for module in base.diffusion_model.modules():
+                for name, weight in module._parameters.items():
+                    if weight is not None and weight.is_meta:  # the file lacks it, and ComfyUI has warned of that
+                        module._parameters[name] = nn.Parameter(torch.zeros_like(weight, device=_CPU), False)
             return base
 
         with (
             replaced(comfy.model_base.BaseModel, "load_model_weights", load_mapped),
+            replaced(nn.Linear, "__init__", build_hollow),
             replaced(mm, "unet_inital_load_device", lambda *_: _CPU),
             replaced(mm, "unet_offload_device", lambda: _CPU),
         ):

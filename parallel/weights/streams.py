@@ -33,6 +33,7 @@ class Streamer:
         vacant = torch.cuda.current_stream(self._device).record_event()
 
         def copy() -> None:
+            torch.cuda.set_device(self._device)  # a new thread starts on GPU 0, and would open a context there
             with torch.inference_mode(), torch.cuda.stream(stream):
                 stream.wait_event(vacant)
                 for target, source in zip(targets, sources, strict=True):

@@ -11,7 +11,7 @@ from typing import Any
 from ..errors import WorkerError
 from .host import current_host
 from .placement import Team
-from .pool import Pool, Replies
+from .pool import Pool
 from .reuse import Ledger
 
 logger = logging.getLogger("splitreel")
@@ -23,7 +23,6 @@ class Crew:
         self.turn = threading.Lock()  # held for the length of a job
         self.pool: Pool | None = None
         self.ledgers: dict[str, Ledger] = {}
-        self.on_device: set[str] = set()  # residents that have run since the last offload
         self.users: Counter[str] = Counter()  # live handles per resident; "" counts holds on the workers themselves
         self.unused_since: dict[str, float] = {}
         self.used_at = time.monotonic()
@@ -39,12 +38,16 @@ class Crew:
         pool = self.pool
         return pool if pool is not None and pool.failure is None else None
 
+    def on_device(self, key: str) -> bool:
+        """Whether every worker still holds this resident on its device."""
+        pool = self.live_pool
+        return pool is not None and key in pool.residents and not any(key in m.offloaded for m in pool.members)
+
     def ready_pool(self) -> Pool:
         """The pool, started if need be. Hold `turn`."""
         if pool := self.live_pool:
             return pool
         self.ledgers.clear()
-        self.on_device.clear()
         self.starts += 1
         logger.info("Splitreel: starting %d worker(s) on %s", self.team.size, self.team)
         pool = self.pool = Pool(self.team, self.note, self.record_error)
@@ -86,7 +89,6 @@ class Crew:
     def forget(self, keys: list[str]) -> None:
         for key in keys:
             self.ledgers.pop(key, None)
-            self.on_device.discard(key)
 
     def drop(self, keys: list[str] | None = None) -> None:
         """Release these residents, or all. Hold `turn`."""
@@ -97,8 +99,7 @@ class Crew:
 
     def offload(self, gpu: int | None = None, num_bytes: int | None = None) -> None:
         """Have the workers on a GPU, or all, free so many bytes, or all that they can. Hold `turn`."""
-        for reply in self._tidy({"op": "offload", "gpu": gpu, "bytes": num_bytes}):
-            self.on_device.difference_update(reply["result"])
+        self._tidy({"op": "offload", "gpu": gpu, "bytes": num_bytes})
 
     def stop(self) -> None:
         """From any thread. A running job fails, and the next one starts new workers."""
@@ -128,10 +129,9 @@ class Crew:
             "workers": [member.status() for member in pool.members] if pool else [],
         }
 
-    def _tidy(self, message: dict[str, Any]) -> Replies:
+    def _tidy(self, message: dict[str, Any]) -> None:
         if pool := self.live_pool:
             try:
-                return pool.execute(message, interruptible=False)
+                pool.execute(message, interruptible=False)
             except WorkerError as error:  # ending the workers frees their memory just as well
                 pool.end(error.copy())
-        return []

@@ -211,7 +211,7 @@ class Pool:
                     self._broadcast({"op": "stop_at", "checkpoint": max(run.held.values()) + 1})
             elif op == "reply":
                 run.add_reply(member.rank, message)
-                self.residents = message["residents"]
+                self.residents, member.offloaded = message["residents"], message["offloaded"]
                 if run.finished and (failure := run.fatal(self.deadlines, False)):
                     self.end(failure)
             self._changed.notify_all()

@@ -93,7 +93,6 @@ class Remote:
                 run = pool.submit(_deal(message, self.size))
                 crew.forget(dropped)
                 crew.ledgers[key] = ledger
-                crew.on_device.add(key)
                 crew.loads += loading
                 crew.calls += 1
                 replies = yield from pool.follow(run)
@@ -109,8 +108,8 @@ class Remote:
         crew.record_call(self.costs)
 
     def _make_room(self, working_bytes: int) -> None:
-        gpus, arriving = self.crew.team.gpus, self._key not in self.crew.on_device
-        weights = self._weight_bytes if arriving else 0
+        gpus = self.crew.team.gpus
+        weights = 0 if self.crew.on_device(self._key) else self._weight_bytes
         for gpu in set(gpus):
             needed = None if weights is None else (weights + working_bytes) * gpus.count(gpu)
             crews.free_gpu(gpu, needed, but=self.crew)

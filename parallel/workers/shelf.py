@@ -22,14 +22,16 @@ class Shelf:
         self._device = device
         self._residents: dict[str, Resident] = {}  # the least recently used first
         self._kept: dict[str, dict[str, Any]] = {}
-        self._offloaded: set[str] = set()
+        self.offloaded: set[str] = set()
 
     def keys(self) -> list[str]:
         return list(self._residents)
 
     def restore_arguments(self, key: str, call: dict[str, Any]) -> dict[str, Any]:
         """The call's arguments, with the values that crossed earlier put back in their places."""
-        known = self._kept.get(key, {}) | call["new"]
+        # A message's tensors share one buffer, so a small one that stays would keep, say, an old LoRA alive.
+        new = {name: v.clone() if isinstance(v, torch.Tensor) else v for name, v in call["new"].items()}
+        known = self._kept.get(key, {}) | new
         kept = self._kept[key] = {name: known[name] for name in call["kept"]}
         return map_leaves(
             call["arguments"],
@@ -39,27 +41,24 @@ class Shelf:
     def get(self, key: str, job: Job, factory: str, source: Any) -> Resident:
         resident = self._residents.pop(key, None) or _resident_class(factory)(job, source)
         self._residents[key] = resident
-        self._offloaded.discard(key)
+        self.offloaded.discard(key)
         return resident
 
-    def make_room(self, num_bytes: int | None, but: str | None = None) -> list[str]:
-        """Offload residents until so many bytes are free, or all of them for None, and say which."""
-        offloaded = []
+    def make_room(self, num_bytes: int | None, but: str | None = None) -> None:
+        """Offload residents until so many bytes are free, or all of them for None."""
         for key, resident in self._residents.items():
-            if key != but and key not in self._offloaded:
+            if key != but and key not in self.offloaded:
                 if num_bytes is not None and memory.free_bytes(self._device) >= num_bytes:
                     break
                 resident.offload()
                 memory.give_back(self._device)
-                offloaded.append(key)
-        self._offloaded.update(offloaded)
-        return offloaded
+                self.offloaded.add(key)
 
     def drop(self, keys: Iterable[str]) -> None:
         for key in keys:
             self._residents.pop(key, None)
             self._kept.pop(key, None)
-            self._offloaded.discard(key)
+            self.offloaded.discard(key)
         memory.give_back(self._device)
 
 

@@ -14,6 +14,8 @@ from ..planner import Machine
 
 _ENOUGH_SECONDS = 0.03
 _MOST_BYTES = 1 << 26
+# One exchange alone looks too fast: a rank that comes late finds its data there, and buffers swallow what it sends.
+_IN_A_ROW = 4
 # What a collective costs beyond a bare message: its Python, and under gloo waking threads and waiting for a later rank.
 _NCCL_SECONDS, _GLOO_SECONDS = 1e-4, 1.5e-3
 
@@ -53,15 +55,19 @@ def _link_speed(group: Group, peers: list[int]) -> tuple[float, float]:
     # Hosts may differ in size, and both ends of a message must agree on its length.
     most_peers = int(max(number for (number,) in group.share_numbers(len(peers))))
 
-    def seconds(num_bytes: int, repeats: int) -> float:
+    def seconds(num_bytes: int) -> float:
         message = torch.zeros(max(1, num_bytes // most_peers), dtype=torch.uint8, device=group.device)
         sends, recvs = dict.fromkeys(peers, message), {peer: torch.empty_like(message) for peer in peers}
-        # A rank that comes late finds its data already on the way, so the slowest rank's time counts.
-        mine = _fastest(lambda: group.exchange(sends, recvs, "survey").wait(), group.device, repeats)
+
+        def exchange_in_a_row() -> None:
+            for _ in range(_IN_A_ROW):
+                group.exchange(sends, recvs, "survey").wait()
+
+        mine = _fastest(exchange_in_a_row, group.device, 2) / _IN_A_ROW
         return max(number for (number,) in group.share_numbers(mine))
 
-    latency, size = seconds(64, 6), 1 << 19
-    while (elapsed := seconds(size, 3)) < _ENOUGH_SECONDS and size < _MOST_BYTES >> (3 * (group.device.type == "cpu")):
+    latency, size = seconds(64), 1 << 19
+    while (elapsed := seconds(size)) < _ENOUGH_SECONDS and size < _MOST_BYTES >> (3 * (group.device.type == "cpu")):
         size *= 4
     return size / elapsed, latency + (_NCCL_SECONDS if group.link and group.link.name == "nccl" else _GLOO_SECONDS)
 

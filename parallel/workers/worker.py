@@ -165,7 +165,8 @@ class Worker:
                 "trace": traceback.format_exc(),
                 "out_of_memory": memory.is_out_of_memory(error),
             }
-        memory.give_back(self._device)
+        with contextlib.suppress(RuntimeError):  # after an error inside CUDA; the reply must still tell of it
+            memory.give_back(self._device)
         return Packet({**reply, **self._account(start)})
 
     def _account(self, start: float) -> dict[str, Any]:
@@ -174,6 +175,7 @@ class Worker:
             "sent": traffic.sent,
             "received": traffic.received,
             "residents": self._shelf.keys(),
+            "offloaded": self._shelf.offloaded,
             "kernels": list(self._kernels_used),
             "cost": {
                 "seconds": time.monotonic() - start,
@@ -245,11 +247,11 @@ class Worker:
         finally:
             reply["idle"] = job.idle
 
-    def _do_offload(self, message: dict[str, Any], _reply: dict[str, Any]) -> list[str]:
+    def _do_offload(self, message: dict[str, Any], _reply: dict[str, Any]) -> None:
         if self._device.type == "cuda":
             torch.cuda.empty_cache()
-        asked = message["gpu"] is None or (self._roots is None and message["gpu"] == self._device.index)
-        return self._shelf.make_room(message["bytes"]) if asked else []
+        if message["gpu"] is None or (self._roots is None and message["gpu"] == self._device.index):
+            self._shelf.make_room(message["bytes"])
 
     def _do_drop(self, message: dict[str, Any], _reply: dict[str, Any]) -> None:
         self._shelf.drop(message["keys"])

@@ -55,6 +55,10 @@ class Probe(Resident):
     def identity(self, job):
         return {"pid": os.getpid(), "born": self.born, "offloads": self.offloads, "threads": torch.get_num_threads()}
 
+    def crowd_out(self, job, ranks):
+        if job.group.rank in ranks:
+            job.make_room(1 << 60)
+
     def whereabouts(self, job):
         return sys.executable, os.path.dirname(sys.modules["splitreel"].__file__), sys.flags.isolated
 

@@ -80,3 +80,13 @@ def test_weights_leave_the_device_when_asked_and_come_back(workers, weights, sha
         with crews.turn_of(remote.crew):
             remote.crew.offload()
         assert remote.call("resident_bytes") == [0, 0]
+
+
+def test_the_caller_learns_when_one_worker_offloads_a_model_for_another(workers):
+    first, second = (Remote(workers(2), PROBE, {"name": name}) for name in ("first", "second"))
+    first.call("identity")
+    assert first.crew.on_device(first._key)
+    second.call("crowd_out", {"ranks": [1]})
+    assert not first.crew.on_device(first._key)
+    assert [worker["offloads"] for worker in first.call("identity")] == [0, 1]
+    assert first.crew.on_device(first._key)

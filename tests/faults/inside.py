@@ -16,6 +16,7 @@ from splitreel.parallel.workers.remote import Remote
 from splitreel.parallel.workers.resident import Resident
 
 _updates = ExitStack()
+_large = {}
 
 
 def set_silence(devices, seconds):
@@ -94,4 +95,19 @@ def forget_large():
     _large.clear()
 
 
-_large = {}
+def make_room_while_sampling():
+    """What stays loaded in ComfyUI's process when the workers ask for all of a device."""
+    import comfy.model_management as mm
+
+    from splitreel.nodes import comfy_host
+    from splitreel.nodes.model_proxy import launch_model
+    from support.in_server import load_model
+
+    models = {"earlier": load_model("video"), "helper": load_model("2.0")}
+    models["proxy"] = launch_model(load_model("2.5"), Placement("cpu:2"))
+    models["proxy"].add_object_patch("manual_cast_dtype", torch.bfloat16)
+    mm.load_models_gpu([models["earlier"]])
+    mm.load_models_gpu([models["proxy"], models["helper"]])
+    comfy_host.unload_idle_models(torch.device("cpu"), None)
+    staying = [name for name, model in models.items() if any(model is each for each in mm.loaded_models())]
+    return staying, str(models["proxy"].model.manual_cast_dtype)

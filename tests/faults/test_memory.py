@@ -67,3 +67,7 @@ def test_five_rounds_of_loading_and_freeing_return_to_the_start(comfy, checkpoin
         assert emptied(comfy, 2) == pids
     wait_until(lambda: shared_size(pids) < start + 0.05 * checkpoint_bytes, 10, "the memory comes back")
     assert_next_prompt_is_right(comfy, placement(2, "shard"))
+
+
+def test_making_room_for_the_workers_spares_what_the_running_node_uses(comfy):
+    assert comfy.call("faults.inside:make_room_while_sampling") == [["helper", "proxy"], "torch.bfloat16"]

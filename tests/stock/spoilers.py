@@ -1,5 +1,7 @@
 """What other node packs and ComfyUI's updates do to a MODEL. Runs inside ComfyUI."""
 
+from types import SimpleNamespace
+
 import comfy.model_base
 import comfy.model_patcher
 import comfy.supported_models
@@ -32,6 +34,11 @@ def spoil(a, how):
     elif how == "forward_hook":
         model = load_model("2.5")
         model.model.diffusion_model.proj_out.register_forward_hook(their_function)
+    elif how == "layer_attention":
+        model = load_model("2.5")
+        model.model.diffusion_model.transformer_blocks[1].attn1.comfy_attention = SimpleNamespace(
+            function=their_function
+        )
     elif how == "not_ltx":
         config = comfy.supported_models.SD15({"disable_unet_model_creation": True})
         model = comfy.model_patcher.ModelPatcher(comfy.model_base.BaseModel(config), "cpu", "cpu")

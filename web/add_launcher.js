@@ -16,7 +16,9 @@ export async function addLauncher() {
   const live = ([id, slot]) => ({ node: nodeOf(app.rootGraph, id), slot });
 
   // A subgraph that is used twice has its loader in the prompt twice.
-  const launches = new Map(plan.launches.map(({ model, vaes }) => [live(model).node, { ...live(model), vaes: vaes.map(live) }]));
+  const launches = new Map(
+    plan.launches.map(({ model, vaes }) => [live(model).node, { ...live(model), vaes: vaes.map(live) }]),
+  );
   const launchedVaes = new Set();
   let launchers;
   app.canvas.emitBeforeChange();

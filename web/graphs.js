@@ -36,7 +36,10 @@ export function placeBeside(node, beside) {
   ];
   const [width, height] = [node.size[0] + GAP, node.size[1] + GAP];
   const isFree = ([x, y]) =>
-    taken.every(([left, top, w, h]) => x + width <= left || x - GAP >= left + w || y + height <= top || y - title - GAP >= top + h);
+    taken.every(
+      ([left, top, w, h]) =>
+        x + width <= left || x - GAP >= left + w || y + height <= top || y - title - GAP >= top + h,
+    );
   const [x, y] = [beside.pos[0] + beside.size[0] + GAP, beside.pos[1]];
   for (let radius = 0; ; radius += SEARCH_STEP) {
     const count = Math.max(1, Math.round((2 * Math.PI * radius) / SEARCH_STEP));

@@ -14,12 +14,21 @@ export class Panel {
 
   constructor(addLauncher) {
     this.body = element("div", { class: "splitreel-body" });
-    this.free = button("Free memory", "Unload the workers' models. The next run loads them again.", () => this.#act("free"));
-    this.stop = button("Stop workers", "End the worker processes. The next run starts new ones.", () => this.#confirmStop());
+    this.free = button("Free memory", "Unload the workers' models. The next run loads them again.", () =>
+      this.#act("free"),
+    );
+    this.stop = button("Stop workers", "End the worker processes. The next run starts new ones.", () =>
+      this.#confirmStop(),
+    );
     this.root = element(
       "div",
       { class: "splitreel-panel" },
-      element("header", {}, element("h2", {}, "Splitreel"), button("Add launcher", "Wire a launcher into this graph.", addLauncher)),
+      element(
+        "header",
+        {},
+        element("h2", {}, "Splitreel"),
+        button("Add launcher", "Wire a launcher into this graph.", addLauncher),
+      ),
       this.body,
       element("footer", {}, this.free, this.stop),
     );
@@ -71,7 +80,12 @@ export class Panel {
   }
 
   #take(pools) {
-    this.#pools = pools.map((pool) => joinTimelines(pool, this.#pools?.find(({ devices }) => devices === pool.devices)));
+    this.#pools = pools.map((pool) =>
+      joinTimelines(
+        pool,
+        this.#pools?.find(({ devices }) => devices === pool.devices),
+      ),
+    );
     this.#problem = "";
     this.#draw();
   }

@@ -44,7 +44,10 @@ function workerView(worker, end) {
   return element(
     "div",
     { class: "splitreel-worker" },
-    row(element("span", { title: name }, element("b", {}, label), " ", muted(`rank ${rank}${name && ` · ${name}`}`)), state(worker.state)),
+    row(
+      element("span", { title: name }, element("b", {}, label), " ", muted(`rank ${rank}${name && ` · ${name}`}`)),
+      state(worker.state),
+    ),
     timelineView(timeline, end),
     element(
       "div",
@@ -71,7 +74,11 @@ function factsView({ notes, link, bandwidth, host_bandwidth: hostBandwidth, mode
   const facts = [...topics].map((topic) => [topic, notes[topic]]);
   if (speeds.length) facts.push(["link", `${link} (${speeds.join(", ")}, measured at the start)`]);
   facts.push(["models", models ? `${models} loaded` : "none loaded"]);
-  return element("dl", {}, facts.flatMap(([topic, text]) => [element("dt", {}, topic), noteView(text)]));
+  return element(
+    "dl",
+    {},
+    facts.flatMap(([topic, text]) => [element("dt", {}, topic), noteView(text)]),
+  );
 }
 
 /** A note reads "choice (why)". Several are joined by "and". */
@@ -85,7 +92,12 @@ function noteView(text) {
 
 function errorView({ text, time }) {
   const when = new Date(time * 1000).toLocaleString([], { weekday: "short", hour: "numeric", minute: "2-digit" });
-  return element("div", { class: "splitreel-error" }, row(element("b", {}, "Last error"), muted(when)), element("p", {}, text));
+  return element(
+    "div",
+    { class: "splitreel-error" },
+    row(element("b", {}, "Last error"), muted(when)),
+    element("p", {}, text),
+  );
 }
 
 function state(name) {

@@ -15,7 +15,8 @@ export function joinTimelines(pool, before) {
   const workers = pool.workers.map((worker, rank) => {
     const [first] = worker.timeline;
     const earlier = before?.workers[rank]?.timeline ?? [];
-    const kept = pool.state === "starting" ? [] : earlier.filter(([, end]) => end > since && (!first || end < first[1]));
+    const kept =
+      pool.state === "starting" ? [] : earlier.filter(([, end]) => end > since && (!first || end < first[1]));
     return { ...worker, timeline: [...kept, ...worker.timeline] };
   });
   return { ...pool, workers };
@@ -29,7 +30,8 @@ export function waitingShare(timeline) {
 export function timelineView(timeline, end) {
   const x = (time) => (time - end + TIMELINE_SECONDS).toFixed(2);
   // One path a colour, because separate rectangles show seams. Waiting hangs from the top, over the computing.
-  const bars = (height) => timeline.map(([from, to, share]) => `M${x(from)} 0H${x(to)}V${height(share)}H${x(from)}z`).join("");
+  const bars = (height) =>
+    timeline.map(([from, to, share]) => `M${x(from)} 0H${x(to)}V${height(share)}H${x(from)}z`).join("");
   const label = `Waiting for ${Math.round(100 * waitingShare(timeline))}% of its recent work`;
   return svgElement(
     "svg",

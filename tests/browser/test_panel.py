@@ -1,4 +1,4 @@
-"""The sidebar panel and its routes, with real workers. Stopping ends every pool, so these run before costly ones start."""
+"""The sidebar panel and its routes, with real workers. Stopping ends every pool, so these tests come early."""
 
 import json
 import os

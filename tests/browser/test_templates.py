@@ -130,7 +130,8 @@ def test_the_launcher_sums_up_each_run_even_when_it_is_cached(front_end, server)
     front_end.set_widgets("TestText", control_after_generate="fixed")
     # Inside a subgraph, where the official templates have it.
     front_end.page.evaluate("""() => {
-        const { subgraph } = app.rootGraph.convertToSubgraph(new Set(app.rootGraph.findNodesByType("SplitreelLauncher")));
+        const launchers = new Set(app.rootGraph.findNodesByType("SplitreelLauncher"));
+        const { subgraph } = app.rootGraph.convertToSubgraph(launchers);
         app.canvas.setGraph(subgraph);
     }""")
     front_end.command("Comfy.Canvas.FitView")

@@ -1,0 +1,47 @@
+"""What `splitreel bench` reports. Nothing here depends on how fast anything ran."""
+
+import json
+
+import pytest
+import torch
+
+from splitreel.benchmarks import report
+from splitreel.benchmarks.harness import Contender, Settings, race
+from splitreel.cli import bench
+from splitreel.cli.main import main
+from splitreel.parallel.workers.remote import Remote
+
+
+@pytest.fixture(scope="module")
+def rows(workers):
+    remote, value = Remote(workers(2), "plugins.core.residents:Probe", {}), torch.ones(250)
+    twice = Contender("workers", lambda: [remote.call("total", {"value": value})[0] for _ in "ab"][1], remote.placement)
+    return race(Settings("cpu:2", repeats=2), "sums", Contender("alone", lambda: 2 * value + 1.5), twice)
+
+
+def test_a_row_has_the_error_and_each_workers_counts_over_all_calls(rows):
+    assert [(row.contender, row.error) for row in rows] == [("alone", None), ("workers", 0.5)]
+    assert [(worker["collectives"], worker["bytes_sent"]) for worker in rows[1].workers] == [(6, 6000)] * 2
+    assert "6/6" in report.as_text(rows)
+
+
+def test_bench_prints_json_with_the_hardware_and_draws_a_plot(rows, monkeypatch, tmp_path, capsys):
+    monkeypatch.setattr(bench, "run_benchmark", lambda name, settings: rows)
+    assert main(["bench", "pipelines", "projection", "--json", "--plot", str(tmp_path / "plot.png")]) == 0
+    printed = json.loads(capsys.readouterr().out)
+    assert "cores" in printed["hardware"] and printed["projection"]
+    assert [row["contender"] for row in printed["rows"]] == ["alone", "workers"]
+    assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("bench everything", "Use any of sampling"),
+        ("bench --repeats 0", "must be positive"),
+        ("bench --plot missing/plot.png", "a folder that exists"),
+    ],
+)
+def test_bad_arguments_are_refused_before_anything_runs(words, message, capsys):
+    assert main(words.split()) == 2
+    assert message in capsys.readouterr().err

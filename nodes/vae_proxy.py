@@ -5,6 +5,7 @@ All else is the loader's own, so encoding, the latent statistics and saving work
 
 from __future__ import annotations
 
+import copy
 import logging
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
@@ -47,7 +48,7 @@ def launch_vae(vae: Any, placement: Placement) -> Any:
         return vae
     _refuse_changes(vae)
     origin = source.describe(vae.patcher, "VAE") | {"dtype": vae.vae_dtype}
-    launched = object.__new__(LaunchedVAE)
+    launched: Any = object.__new__(LaunchedVAE)
     vars(launched).update(vars(vae))
     launched.remote = Remote(placement, "models.comfy_ltx.vae_worker:Decoder", origin, vae.model_size())
     return launched
@@ -55,6 +56,12 @@ def launch_vae(vae: Any, placement: Placement) -> Any:
 
 class LaunchedVAE(comfy.sd.VAE):
     remote: Remote
+
+    def clone(self) -> LaunchedVAE:
+        """Where ComfyUI has this method, it builds a plain VAE, which would leave the workers."""
+        twin = copy.copy(self)
+        twin.patcher = self.patcher.clone()
+        return twin
 
     def decode(
         self, samples_in: torch.Tensor, vae_options: dict[str, Any] | None = None, term_pbar_desc: str | None = None

@@ -11,6 +11,7 @@ import torch
 
 from ...parallel.decode.layers import Layers
 from ...parallel.decode.pieces import Part
+from ...parallel.decode.workspace import halvings_for
 from ...parallel.hooks import replaced
 
 _CONVOLUTIONAL = {
@@ -47,12 +48,12 @@ def decode_share(decoder: Any, layers: Layers, part: Part, options: dict[str, An
     """Run the convolutional decoder on one share. `chunk_bytes` must be the same on all ranks.
 
     After each block, this decoder cuts its activations along time into chunks of so many bytes. Shares differ in
-    size, but ranks must cut at the same frames to exchange the same borders. So each gets the same bytes per position:
-    as many as one process would have, which also divides the chunks' memory by the number of shares.
+    size, but ranks must cut at the same frames to exchange the same borders. So each gets the same bytes per position.
     """
     shares, run_up = part.shares, decoder.run_up
     levels = [layers.level_of(block) for block in decoder.up_blocks] + [-1]
-    sizes = [max(1, chunk_bytes // shares.whole(level).area) * shares.held(part.index, level).area for level in levels]
+    for_all = (chunk_bytes >> halvings_for(1 / shares.count)) * shares.count
+    sizes = [max(1, for_all // shares.whole(level).area) * shares.held(part.index, level).area for level in levels]
 
     def run_up_in_step(index: int, *arguments: Any) -> Any:
         return run_up(index, *arguments[:-1], sizes[index])

@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 
+from ..hooks import before_each
 from ..planner import Machine
 from ..workers.remote import PerRank, Remote
 from ..workers.resident import Job
@@ -123,7 +124,9 @@ def serve_pieces(job: Job, layers: Layers, plan: dict[str, Any], decode: Callabl
         return Shares(layers.levels, parts[number]["size"], parts[number]["grid"])
 
     if not plan["shared"]:
-        run_tiles(job, plan["costs"], lambda number: compute(number, shares_of(number), 0))
+        # Several ranks must pass the same checkpoints, one for each tile. A lone one can be stopped at any layer.
+        with before_each(layers.mixers if job.group.size == 1 else (), job.checkpoint):
+            run_tiles(job, plan["costs"], lambda number: compute(number, shares_of(number), 0))
         return
     sent = 0
     for number in range(len(parts)):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ..planner import Machine
 from .layers import Layers
@@ -15,6 +15,8 @@ from .tiles import assign
 _MARGIN = 0.9
 # What cutting out and putting back one border costs the host, beside the link's latency.
 _EXCHANGE_SECONDS = 3e-4
+# The part of a device's measured speed that a decoder may fall to.
+_LEAST_EFFICIENCY = 0.2
 
 
 @dataclass(frozen=True)
@@ -122,6 +124,8 @@ def fastest(layers: Layers, extents: Sequence[Extent], footprint: Footprint, mac
 
 def worth_gathering(layers: Layers, shared: Schedule, footprint: Footprint, machine: Machine) -> bool:
     """Where every worker needs the whole output: whether sharing and gathering beats each computing it all."""
+    # Here the doubt goes the other way: all workers are in use anyway, and repeating work makes it serial.
+    machine = replace(machine, flops=machine.flops * _LEAST_EFFICIENCY)
     sent = sum(extent.cells for extent in shared.extents) * footprint.output_bytes * (1 - 1 / shared.workers)
     alone = Schedule.dealt(layers, shared.extents, 1).seconds(layers, footprint, machine)
     return shared.seconds(layers, footprint, machine) + sent / _link(machine, shared.workers)[0] < alone

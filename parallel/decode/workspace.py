@@ -7,6 +7,7 @@ version no longer has costs only memory.
 
 from __future__ import annotations
 
+import ctypes
 import math
 import sys
 from collections.abc import Iterator, Sequence
@@ -19,10 +20,15 @@ from ..hooks import replaced
 _MOST_HALVINGS = 2
 
 
+def halvings_for(load: float) -> int:
+    """How often a worker that holds `load` of the volume halves its chunks."""
+    return min(round(-math.log2(load)), _MOST_HALVINGS)
+
+
 @contextmanager
 def shrunk(load: float, *sizes: tuple[Any, str]) -> Iterator[None]:
     """For a worker that holds `load` of the volume: scale each (module, constant) of `sizes`, and attention's masks."""
-    halvings = min(round(-math.log2(load)), _MOST_HALVINGS)
+    halvings = halvings_for(load)
     # Where it has no fused kernel, comfy-kitchen builds a mask of up to 130 MB for each block of queries.
     kernel = sys.modules.get("comfy_kitchen.backends.eager.na")
     pick: Any = getattr(kernel, "_pick_tiles", None)
@@ -41,3 +47,9 @@ def shrunk(load: float, *sizes: tuple[Any, str]) -> Iterator[None]:
             if hasattr(module, name):
                 stack.enter_context(replaced(module, name, getattr(module, name) >> halvings))
         yield
+
+
+def trim_heap() -> None:
+    """Return the host's freed memory to the system, without the pause of a garbage collection."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)

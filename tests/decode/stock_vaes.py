@@ -158,7 +158,8 @@ def other_uses(name):
 def decoder_noise_settings():
     """ComfyUI-LTXVideo's decoder noise node sets these on a copy of the VAE."""
     vae, samples = load("video"), latent([1, 2, 2, 2])
-    proxy = copy.copy(launched(vae, 2))
+    proxy = launched(vae, 2).clone()
+    assert type(proxy) is type(launched(vae, 2))
     before = decode(proxy, samples)[0]
     model = vae.first_stage_model
     with replaced(model, "decode_timestep", 0.4), replaced(model, "decode_noise_scale", 0.3):

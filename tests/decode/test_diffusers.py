@@ -146,7 +146,9 @@ def test_the_early_stages_of_a_tiled_diffusion_decode_are_shared(workers):
 def test_a_tiny_decode_or_the_single_layout_uses_one_worker_and_no_collective(workers, layout):
     placement = workers(3, layout=layout)
     assert compare(build("ltx-2.3"), latent(1, 2, 2), [placement]) == ["whole, on one worker of 3"]
-    assert not any(cost["collectives"] for cost in Remote(placement, "", None).crew.recent_costs[-1])
+    costs = Remote(placement, "", None).crew.recent_costs[-1]
+    assert not any(cost["collectives"] for cost in costs)
+    assert costs[0]["checkpoints"] > 10  # a cancel need not wait for the whole decode
 
 
 def test_ranks_that_repeat_the_early_stages_give_the_same_video(workers, monkeypatch):

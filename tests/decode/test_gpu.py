@@ -47,7 +47,7 @@ def test_the_decoder_leaves_the_gpu_when_asked_and_comes_back(placement):
     handle = decode_on_workers(model, placement)
     before = decode(model, z)[0]
     crews.free_gpu(0, None)
-    assert not handle.remote.crew.on_device
+    assert not handle.remote.crew.on_device(handle.remote._key)
     torch.testing.assert_close(decode(model, z)[0], before)
 
 

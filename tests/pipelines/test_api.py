@@ -10,6 +10,7 @@ import torch
 
 import splitreel
 from splitreel.models.diffusers_ltx import tiny
+from splitreel.models.diffusers_ltx.decode import use_neighbourhood_kernel
 from support.ltx_folders import load_plain, write_lora
 
 CALL = {"prompt": "A fox barks.", "width": 96, "height": 96, "num_frames": 9, "num_inference_steps": 2}
@@ -74,8 +75,8 @@ def test_the_diffusion_decode_pipeline(ltx_folder, two):
     def decode():
         return pipe(latents, torch.Generator().manual_seed(1), output_type="pt", denormalize=False).frames
 
-    with torch.compiler.set_stance("force_eager"):
-        expected, calls = decode(), two.status()["calls"]
+    use_neighbourhood_kernel(decoder)  # test_whole.py compares with diffusers' own, which is far slower
+    expected, calls = decode(), two.status()["calls"]
     two.put(pipe)
     assert_same(decode(), expected)
     assert two.status()["calls"] > calls

@@ -19,7 +19,7 @@ from ..parallel.workers.placement import Placement, Team
 
 logger = logging.getLogger("splitreel")
 
-_TOTALS = ("calls", "seconds", "wait_seconds")
+_GROWING = ("calls", "seconds", "wait_seconds", "last_error_at")
 
 
 @functools.cache
@@ -29,11 +29,13 @@ def watch_prompts() -> None:
 
 
 def _line(run: dict[str, Any]) -> str:
-    """`run` is a pool's status, with totals that count one prompt only."""
+    """`run` is a pool's status, with each figure that only grows replaced by its growth during one prompt."""
+    if run["last_error_at"]:
+        return "The workers met an error; see the Splitreel panel"
     if not run["calls"]:
         return "No work reached the workers in this run"
     if not run["workers"]:
-        return "The workers ended during this run; see the Splitreel panel"
+        return "The workers were stopped during this run"
     size = len(run["workers"])
     parts = [f"{run['seconds']:.1f} s on {size} worker{'s' * (size > 1)}"]
     if size > 1 and run["seconds"]:
@@ -65,7 +67,7 @@ class _Summaries(Caching.CacheProvider):
     def on_prompt_end(self, prompt_id: str) -> None:
         server = PromptServer.instance
         runs = {
-            team: status | {name: status[name] - self._before.get(team, {}).get(name, 0) for name in _TOTALS}
+            team: status | {name: status[name] - self._before.get(team, {}).get(name, 0) for name in _GROWING}
             for team, status in _statuses().items()
         }
         for _, running_id, prompt, extra, *_ in server.prompt_queue.get_current_queue_volatile()[0]:

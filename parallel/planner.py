@@ -42,6 +42,7 @@ class Workload:
     keys: int | None = None  # seen by each query, where that is not all tokens
     replicated_flops: float = 0.0  # per sample and block, done by every rank that shares the sample
     can_relay: bool = False  # the model offers `start_relay` a projection
+    lse_slowdown: float = 1.0  # of the kernel that a ring needs, against the one that is used otherwise
     needs_all: bool = False  # no worker may idle, because each holds weights that the others need
 
 
@@ -92,6 +93,7 @@ def estimate(layout: Layout, work: Workload, machine: Machine) -> Estimate:
     width, kv_width = work.heads * work.head_dim, (work.kv_heads or work.heads) * work.head_dim
     head_share = math.ceil(work.heads / layout.ulysses) / work.heads
     scores = 4 * own * layout.ulysses * (work.keys or work.tokens) * width * head_share / machine.flops
+    scores *= work.lse_slowdown if layout.ring > 1 else 1
     rest = (own * work.token_flops + samples * work.replicated_flops) / machine.flops
     visitors = own * layout.ulysses * (layout.ring - 1)
     if layout.relay:

@@ -15,6 +15,8 @@ class ComfyKernel(Kernel):
     def __init__(self, backend: str | None) -> None:
         self.function = attention.get_attention_function(backend or "optimized")
         self.name = f"ComfyUI's {self.function.__name__}"
+        # About how much faster than the kernels that give log-sum-exp it is, so that auto does not give it up lightly.
+        self.lead = 2.0 if any(word in self.function.__name__ for word in ("sage", "int8")) else 1.0
 
     def refusal(self, need: Need) -> str | None:
         return "it gives no log-sum-exp" if need.lse else "it has no soft cap" if need.softcap else None

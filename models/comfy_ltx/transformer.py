@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -39,11 +40,12 @@ class Transformer(Resident):
             self.offload()
         weights = self._patched(job, state)
         weights.place(job, self._mode, self._mode_for)
-        mesh = job.plan(workload(weights.model, inputs))
+        kernels, kernel = self._kernels_for(job, backend)
+        slowdown = kernel.lead if kernels.override == "auto" else 1.0
+        mesh = job.plan(replace(workload(weights.model, inputs), lse_slowdown=slowdown))
         if mesh is None:
             weights.idle_pass(job)
             return None
-        kernels, kernel = self._kernels_for(job, backend)
         if backend:
             inputs["transformer_options"]["optimized_attention_override"] = lambda _, *a, **k: kernel.function(*a, **k)
         if mesh.layout.workers == 1 and kernels.override == "auto":

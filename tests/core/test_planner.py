@@ -75,3 +75,8 @@ def test_the_projection_is_labelled_and_claims_no_more_than_the_gpus_could_give(
     assert {(row.link, row.gpus) for row in rows} == {(link, n) for link in ("PCIe", "NVLink") for n in (2, 4, 8)}
     assert all(1 < row.speedup <= row.gpus for row in rows)
     assert projection.as_text(rows).startswith("PROJECTION")
+
+
+def test_a_fast_kernel_without_log_sum_exp_keeps_ulysses():
+    slow_link = replace(FAST, bandwidth=2e7)
+    assert auto(LONG, slow_link).ring == 2 and auto(replace(LONG, lse_slowdown=2), slow_link).ulysses == 2

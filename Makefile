@@ -6,7 +6,7 @@ TORCH ?= torch==2.13.0
 .PHONY: test lint demo programs
 
 test: lint programs
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup
 
 lint: .venv/ready
 	$(BIN)/ruff check .

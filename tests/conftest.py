@@ -16,8 +16,11 @@ from support.comfy_server import NO_COMFYUI, ComfyServer
 os.environ["SPLITREEL_WORKER_PLUGINS"] = str(Path(__file__).parent)
 
 
+@pytest.hookimpl(tryfirst=True)  # before xdist reads the groups
 def pytest_collection_modifyitems(items):
     for item in items:
+        # `make test` runs two processes: one has the server and its pools, and the other has pools of its own.
+        item.add_marker(pytest.mark.xdist_group("server" if "comfy" in item.fixturenames else "direct"))
         if item.get_closest_marker("comfyui") and find_installation() is None:
             item.add_marker(pytest.mark.skip(reason=NO_COMFYUI))
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():

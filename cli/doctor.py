@@ -6,7 +6,6 @@ import argparse
 import json
 import platform
 import sys
-from collections import Counter
 from typing import Any
 
 import psutil
@@ -72,10 +71,9 @@ def _as_text(report: dict[str, Any], problems: list[Problem]) -> str:
         rows += [("Kernel", pool["notes"]["kernel"])]
         if pool["bandwidth"]:
             rows.append(("Link", f"{gigabytes(pool['bandwidth'])}/s from each worker to its host's others"))
-        if pool["host_bandwidth"]:
-            link = f"at least {gigabytes(pool['host_bandwidth'])}/s from each to the other hosts"
-            hosts = Counter(worker["host"] for worker in pool["workers"])
-            rows += [("Host", f"{name}: {count} worker(s), {link}") for name, count in hosts.items()]
+        for host in pool["hosts"] if len(pool["hosts"]) > 1 else ():
+            link = f", {gigabytes(host['bandwidth'])}/s from each to the main host" if host["bandwidth"] else ""
+            rows.append(("Host", f"{host['name']}: {host['workers']} worker(s){link}"))
     lines = [f"{label:<14}{text}" for label, text in rows]
     for problem in problems:
         lines += ["", f"{'Problem' if problem.fatal else 'Note':<14}{problem.what}", f"{'Fix':<14}{problem.fix}"]

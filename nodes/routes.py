@@ -12,7 +12,6 @@ from server import PromptServer
 
 from ..parallel.workers import crews
 from ..parallel.workers.crew import Crew
-from ..parallel.workers.member import MAIN_HOST
 
 logger = logging.getLogger("splitreel")
 
@@ -20,7 +19,7 @@ _TICK_SECONDS = 0.5
 _TIMELINE_SECONDS = 30
 # Every client gets every event, so an event holds only the timeline's end. The panel keeps the rest.
 _EVENT_TIMELINE_SECONDS = 4
-_POOL_FIELDS = ("devices", "state", "link", "bandwidth", "host_bandwidth", "notes", "models")
+_POOL_FIELDS = ("devices", "state", "link", "bandwidth", "host_bandwidth", "hosts", "notes", "models")
 _WORKER_FIELDS = ("rank", "host", "device", "name", "state", "total_memory")
 
 _tasks: list[asyncio.Task[None]] = []  # the loop itself holds a task only weakly
@@ -64,14 +63,12 @@ def _status(timeline_seconds: float) -> dict[str, Any]:
 
 
 def _pool(crew: Crew, timeline_seconds: float) -> dict[str, Any]:
-    status, team = crew.status(), crew.team
-    hosts = [(MAIN_HOST, len(team.local)), *(team.cluster.hosts if team.cluster else ())]
+    status = crew.status()
     # Counted back from the last work, not from now, so that a finished run stays on show.
     end = max((worker["timeline"][-1][1] for worker in status["workers"] if worker["timeline"]), default=0.0)
     return {
         **{name: status[name] for name in _POOL_FIELDS},
         "last_error": {"text": error, "time": status["last_error_at"]} if (error := status["last_error"]) else None,
-        "hosts": [{"name": name, "workers": count} for name, count in hosts],
         "workers": [_worker(worker, end - timeline_seconds) for worker in status["workers"]],
     }
 

@@ -33,7 +33,7 @@ function hostView(pool, host, isMain) {
 function hostLink(pool, host, isMain) {
   if (isMain) return counted(host.workers, "worker");
   if (pool.state === "stopped") return "not connected";
-  return pool.host_bandwidth ? `link ${bytes(pool.host_bandwidth)}/s` : "connecting";
+  return host.bandwidth ? `link ${bytes(host.bandwidth)}/s` : "connecting";
 }
 
 function workerView(worker, end) {

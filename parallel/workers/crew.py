@@ -10,6 +10,7 @@ from typing import Any
 
 from ..errors import WorkerError
 from .host import current_host
+from .member import MAIN_HOST
 from .placement import Team
 from .pool import Pool
 from .reuse import Ledger
@@ -111,12 +112,15 @@ class Crew:
         facts = pool.members[0].facts if pool else {}
         machine = facts.get("machine", {})
         speeds = {name: machine.get(name) for name in ("bandwidth", "host_bandwidth")}
+        cluster, links = self.team.cluster, facts.get("host_links", {})
+        hosts = [(MAIN_HOST, len(self.team.local)), *(cluster.hosts if cluster else ())]
         return {
             "devices": str(self.team),
             "state": "stopped" if not pool else "starting" if not pool.ready else "busy" if pool.busy else "idle",
             "link": facts.get("link", ""),
             # Bytes per second inside a host and between hosts; None where there is no such link.
             **{name: None if speed == float("inf") else speed for name, speed in speeds.items()},
+            "hosts": [{"name": name, "workers": count, "bandwidth": links.get(name)} for name, count in hosts],
             "notes": {**({"kernel": facts["kernel"]} if facts else {}), **self.notes},
             "last_error": self.last_error,
             "last_error_at": self.last_error_at,

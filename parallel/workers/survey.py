@@ -43,6 +43,21 @@ def measure(group: Group, hosts: Sequence[str]) -> Machine:
     return Machine(flops, *inside, tuple(hosts), *between)
 
 
+def host_links(group: Group, machine: Machine) -> dict[str, float]:
+    """Bytes per second from a worker of each further host to the first host's workers.
+
+    Hosts take turns, because one slow host makes every host look slow when all send at once.
+    """
+    first, *further = dict.fromkeys(machine.hosts)
+    if len(further) < 2:
+        return dict.fromkeys(further, machine.host_bandwidth)
+    mine, links = machine.hosts[group.rank], {}
+    for host in further:
+        other_end = {first: host, host: first}.get(mine)
+        links[host], _ = _link_speed(group, [rank for rank, each in enumerate(machine.hosts) if each == other_end])
+    return links
+
+
 def _flops(device: torch.device) -> float:
     """Attention is most of a large call, so attention is what is timed."""
     tokens, dtype = (8192, torch.float16) if device.type == "cuda" else (768, torch.float32)

@@ -206,6 +206,7 @@ class Worker:
         return {
             "link": self._group.link.name if self._group.link else "none",
             "machine": dataclasses.asdict(self._machine),
+            "host_links": survey.host_links(self._group, self._machine),
             "kernel": self._chooser("auto").choose(Need(device, dtype, 128, lse=True))[1],
             "name": torch.cuda.get_device_name(device) if device.type == "cuda" else platform.machine(),
             "total_memory": memory.total_bytes(device),

@@ -12,7 +12,9 @@ from splitreel.parallel.attention import patterns
 from splitreel.parallel.attention.split import SplitAttention
 from splitreel.parallel.group import take
 from splitreel.parallel.layout import Layout, Mesh
+from splitreel.parallel.planner import Machine
 from splitreel.parallel.weights.blocks import BlockWeights
+from splitreel.parallel.workers import survey
 from splitreel.parallel.workers.messages import to_device
 from splitreel.parallel.workers.resident import Resident
 
@@ -77,6 +79,17 @@ class Probe(Resident):
                 FAULTS[fault]()
             gathered = job.group.all_gather(value[None] + job.group.rank)
         return gathered.sum(0)
+
+    def host_links(self, job, hosts, slow):
+        """The survey, as if the ranks were on these hosts, and every message of the `slow` one came late."""
+        group = job.group.subgroup(range(job.group.size))
+
+        def exchange(sends, recvs, name):
+            time.sleep(0.04 * (hosts[group.rank] == slow and name == "survey" and bool(sends)))
+            return job.group.exchange(sends, recvs, name)
+
+        group.exchange = exchange
+        return survey.host_links(group, Machine(1.0, 1.0, 0.0, hosts))
 
     def stray(self, job):
         """Rank 0 sends a message that nobody takes, then every rank raises the same error."""

@@ -32,6 +32,13 @@ def test_code_does_not_cross(workers):
         Remote(workers(2), "parallel.workers.gate:Gate", {}).call("hold")
 
 
+def test_each_further_host_has_a_link_of_its_own(workers):
+    hosts = ("main", "attic", "attic", "shed")
+    links, *others = Remote(workers(4), PROBE, {}).call("host_links", {"hosts": hosts, "slow": "shed"})
+    assert list(links) == ["attic", "shed"] and others == [links] * 3
+    assert links["shed"] < links["attic"]
+
+
 def test_a_pickle_is_not_a_message():
     ours, theirs = socket.socketpair()
     channel = Channel(ours)

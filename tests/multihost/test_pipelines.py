@@ -146,4 +146,4 @@ def test_doctor_shows_each_host_and_its_link(attic, folders):
     command = [sys.executable, "-m", "splitreel", "doctor", "--devices", "cluster:1+2"]
     ran = subprocess.run(command, cwd=folders, env=os.environ, capture_output=True, text=True, timeout=180)
     assert ran.returncode == 0, ran.stdout + ran.stderr
-    assert re.search(r"Host +attic: 2 worker\(s\), at least [\d.]+ [MG]B/s", ran.stdout)
+    assert re.search(r"Host +attic: 2 worker\(s\), [\d.]+ [MG]B/s from each to the main host", ran.stdout)

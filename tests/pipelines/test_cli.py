@@ -190,8 +190,8 @@ def test_doctor_shows_each_host_of_a_cluster_and_names_an_absent_one(splitreel, 
         finally:
             attic.kill()
     hosts = [line.split(maxsplit=1)[1] for line in out.splitlines() if line.startswith("Host  ")]
-    assert [host.partition(", at least ")[0] for host in hosts] == ["main: 1 worker(s)", "attic: 1 worker(s)"]
-    assert all("B/s" in host for host in hosts)
+    assert [host.partition(", ")[0] for host in hosts] == ["main: 1 worker(s)", "attic: 1 worker(s)"]
+    assert hosts[1].endswith("B/s from each to the main host")
 
     monkeypatch.setenv("SPLITREEL_HOSTS_SECONDS", "0.5")
     code, out, _ = splitreel("doctor", "--devices", "cluster:home")

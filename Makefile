@@ -2,6 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 # The release that the tests run on. Users keep whichever torch their ComfyUI has.
 TORCH ?= torch==2.13.0
+# The tests start a hundred workers, each of which would otherwise compile ComfyUI anew.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: test lint demo programs
 

@@ -14,6 +14,9 @@ from support.comfy_server import NO_COMFYUI, ComfyServer
 
 # Workers can build the residents of any test module: "plugins.core.residents:Probe" is in tests/core/residents.py.
 os.environ["SPLITREEL_WORKER_PLUGINS"] = str(Path(__file__).parent)
+# On tiny tensors, more threads only wait for each other, and take the cores from the other processes.
+os.environ.update(OMP_NUM_THREADS="1", SPLITREEL_THREADS="1")
+torch.set_num_threads(1)
 
 
 @pytest.hookimpl(tryfirst=True)  # before xdist reads the groups

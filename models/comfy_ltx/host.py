@@ -62,6 +62,7 @@ def enter(job: Job, description: dict[str, Any]) -> None:
         )
     flags = {**description["flags"], **_WORKER_FLAGS, "cuda_malloc": False}
     start(Path(root), job.device, flags, description["fast"])
+    importlib.import_module("comfy.sd")
 
 
 def start(root: Path, device: torch.device, flags: dict[str, Any], fast: list[str] | None = None) -> None:

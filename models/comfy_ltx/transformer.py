@@ -23,6 +23,9 @@ class Transformer(Resident):
         self._mode, self._mode_for = "", -1  # kept when offloaded, as choosing takes all ranks
         self._kernels: dict[tuple[str, str | None], tuple[Kernels, Any]] = {}
         job.locate(source["file"])
+
+    @classmethod
+    def import_libraries(cls, job: Job, source: dict[str, Any]) -> None:
         host.enter(job, source["comfyui"])
 
     def forward(

@@ -17,8 +17,11 @@ from . import host, seam, source
 
 
 class Decoder(DecoderResident):
+    @classmethod
+    def import_libraries(cls, job: Job, source: dict[str, Any]) -> None:
+        host.enter(job, source["comfyui"])
+
     def __init__(self, job: Job, origin: dict[str, Any]) -> None:
-        host.enter(job, origin["comfyui"])
         import comfy.model_management
 
         load = torch.nn.Module.load_state_dict

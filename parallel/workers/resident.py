@@ -27,6 +27,10 @@ class Resident:
     def __init__(self, job: Job, source: Any) -> None:
         pass
 
+    @classmethod
+    def import_libraries(cls, job: Job, source: Any) -> None:
+        """Runs before the constructor, for large imports that cannot stand at the top of the module."""
+
     def offload(self) -> None:
         """Leave the GPU to others. The next call brings back what it needs.
 

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import gc
 import importlib
 import re
+import sys
 from collections.abc import Iterable
 from typing import Any
 
@@ -23,6 +25,7 @@ class Shelf:
         self._residents: dict[str, Resident] = {}  # the least recently used first
         self._kept: dict[str, dict[str, Any]] = {}
         self.offloaded: set[str] = set()
+        self._frozen_modules = 0
 
     def keys(self) -> list[str]:
         return list(self._residents)
@@ -39,7 +42,7 @@ class Shelf:
         )
 
     def get(self, key: str, job: Job, factory: str, source: Any) -> Resident:
-        resident = self._residents.pop(key, None) or _resident_class(factory)(job, source)
+        resident = self._residents.pop(key, None) or self._import(job, factory, source)(job, source)
         self._residents[key] = resident
         self.offloaded.discard(key)
         return resident
@@ -60,6 +63,21 @@ class Shelf:
             self._kept.pop(key, None)
             self.offloaded.discard(key)
         memory.give_back(self._device)
+
+    def _import(self, job: Job, factory: str, source: Any) -> type[Resident]:
+        """Libraries hold half a million objects that never die, and every collection would walk through them all."""
+        gc.disable()
+        try:
+            found = _resident_class(factory)
+            found.import_libraries(job, source)
+        finally:
+            gc.enable()
+        # Frozen cycles are never collected, so no model may exist.
+        if not self._residents and len(sys.modules) != self._frozen_modules:
+            self._frozen_modules = len(sys.modules)
+            gc.collect()
+            gc.freeze()
+        return found
 
 
 def _resident_class(factory: str) -> type[Resident]:

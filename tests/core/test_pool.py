@@ -1,7 +1,10 @@
 """What crosses to the workers, and what a pool opens."""
 
+import gc
 import pickle
 import socket
+import sys
+import weakref
 
 import psutil
 import pytest
@@ -12,7 +15,9 @@ from splitreel.parallel.workers import crews
 from splitreel.parallel.workers.channel import Channel
 from splitreel.parallel.workers.messages import NotPlainData
 from splitreel.parallel.workers.remote import Remote
+from splitreel.parallel.workers.resident import Job
 from splitreel.parallel.workers.reuse import Ledger, Reused
+from splitreel.parallel.workers.shelf import Shelf
 
 PROBE = "plugins.core.residents:Probe"
 
@@ -37,6 +42,19 @@ def test_each_further_host_has_a_link_of_its_own(workers):
     links, *others = Remote(workers(4), PROBE, {}).call("host_links", {"hosts": hosts, "slow": "shed"})
     assert list(links) == ["attic", "shed"] and others == [links] * 3
     assert links["shed"] < links["attic"]
+
+
+def test_libraries_are_kept_from_the_collector_and_models_are_not(monkeypatch, request):
+    request.addfinalizer(gc.unfreeze)
+    shelf, job, factory = Shelf(torch.device("cpu")), Job.alone(), "parallel.workers.resident:Resident"
+    model = shelf.get("first", job, factory, None)
+    assert gc.get_freeze_count() > 0
+    model.cycle, alive = model, weakref.ref(model)
+    del model
+    monkeypatch.setitem(sys.modules, "a_library_of_the_second_model", sys)
+    shelf.get("second", job, factory, None)
+    shelf.drop(["first"])
+    assert alive() is None
 
 
 def test_a_pickle_is_not_a_message():

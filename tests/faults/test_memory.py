@@ -1,5 +1,6 @@
 """Host memory and resident bytes, on a checkpoint of over 1 GB, in real ComfyUI."""
 
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -40,6 +41,7 @@ def peak_growth(comfy, count, weights):
         call = thread.submit(comfy.call, "faults.inside:large_call", name=NAME, placement=placement(count, weights))
         while not call.done():
             sizes.append(shared_size(pids))
+            time.sleep(0.05)
     sizes.append(shared_size(pids))
     emptied(comfy, count)
     return max(sizes) - sizes[0], call.result()

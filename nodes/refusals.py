@@ -90,7 +90,7 @@ def plain_options(options: dict[str, Any]) -> tuple[dict[str, Any], str | None]:
                 plain[key] = value
             except NotPlainData as error:
                 # Samplers and wrappers keep their own objects here. Those that the network never reads can stay.
-                if f'"{key}"' in _network_source() or f"'{key}'" in _network_source():
+                if _network_reads(key):
                     raise cannot_cross(f'The option "{key}" ({error})') from None
     return plain, backend
 
@@ -106,8 +106,9 @@ def _backend_name(override: Any) -> str:
 
 
 @functools.cache
-def _network_source() -> str:
-    return "".join(inspect.getsource(module) for module in (model, av_model, attention))
+def _network_reads(key: str) -> bool:
+    source = "".join(inspect.getsource(module) for module in (model, av_model, attention))
+    return f'"{key}"' in source or f"'{key}'" in source
 
 
 def _name(function: Any) -> str:

@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 
 from .layout import LAYOUT_NAMES, Layout
 
@@ -53,6 +54,7 @@ class Estimate:
     bytes_sent: float  # per worker
 
 
+@lru_cache(maxsize=64)  # a sampler repeats its shapes at every step
 def choose_layout(wish: str, work: Workload, machine: Machine) -> tuple[Layout, str]:
     """The layout for `wish`, which is one of LAYOUT_NAMES or exact degrees, and a phrase that says why."""
     workers = len(machine.hosts)

@@ -7,12 +7,13 @@ from functools import partial
 from ..models.comfy_ltx import host
 from .harness import Contender, Row, Settings, race
 
-# Name, size, CFG, steps, and the layouts to try beside auto. A size's tokens are width/32 x height/32 x (frames+7)/8.
+# Name, size, CFG, steps, rounds per repeat, and the layouts to try beside auto. Short rounds are noisy, so there are
+# more of them. A size's tokens are width/32 x height/32 x (frames+7)/8.
 _JOBS = [
-    ("long", (1024, 768, 121), 1.0, 2, ("ulysses", "ring")),
-    ("guided", (1024, 768, 121), 4.0, 1, ()),
-    ("medium", (512, 384, 49), 1.0, 16, ()),
-    ("short", (128, 128, 9), 1.0, 48, ()),
+    ("long", (1024, 768, 121), 1.0, 2, 1, ("ulysses", "ring")),
+    ("guided", (1024, 768, 121), 4.0, 1, 1, ()),
+    ("medium", (512, 384, 49), 1.0, 8, 2, ()),
+    ("short", (128, 128, 9), 1.0, 16, 8, ()),
 ]
 # On a GPU the tiny model would time nothing but the launching of kernels. This is the released width, 4 blocks deep.
 _GPU_BLOCKS = 4
@@ -29,7 +30,7 @@ def run(settings: Settings) -> list[Row]:
     changes = tiny.FULL_SIZE | {"num_layers": _GPU_BLOCKS, "connector_num_layers": 1}
     stock = tiny_sampling.load(settings.folder, **(changes if settings.device.type == "cuda" else {}))
     rows = []
-    for name, size, cfg, steps, layouts in _JOBS:
+    for name, size, cfg, steps, rounds, layouts in _JOBS:
         job = f"sampling, {name}: LTX-2.5 at {'x'.join(map(str, size))}, CFG {cfg:g}, {steps} step(s)"
         if not settings.wants(job):
             continue
@@ -38,5 +39,6 @@ def run(settings: Settings) -> list[Row]:
             placements[f"{settings.workers} workers, {layout}"] = settings.placement(layout=layout)
         sample = partial(tiny_sampling.sample, size=size, cfg=cfg, steps=steps)
         contenders = [Contender(label, partial(sample, launch_model(stock, p)), p) for label, p in placements.items()]
-        rows += race(settings, job, Contender("stock ComfyUI", partial(sample, stock)), *contenders)
+        baseline = Contender("stock ComfyUI", partial(sample, stock))
+        rows += race(settings, job, baseline, *contenders, repeats=rounds * settings.repeats)
     return rows

@@ -75,6 +75,7 @@ def plot(rows: Sequence[Row], title: str, path: Path) -> None:
         works = [max(row.seconds - wait, 0) for row, wait in zip(job, waits, strict=True)]
         right.barh(names, works, color="#7fb2e5", label="computing")
         right.barh(names, waits, left=works, color="#f0a35e", label="waiting")
+        right.set_xlim(0, 1.05 * max(row.seconds for row in job))
     grid[0][1].legend(fontsize=8)
     grid[-1][0].set_xlabel("speed-up")
     grid[-1][1].set_xlabel("seconds")

@@ -26,11 +26,12 @@ from .harness import Contender, Row, Settings, race
 _JOBS = [
     ("long", (1024, 768, 121), 1, 1),
     ("guided", (768, 512, 121), 2, 1),
-    ("short", (256, 256, 9), 1, 24),
+    ("short", (256, 256, 9), 1, 6),
 ]
 _ON_CPU = tiny.Size(heads=4, head_dim=32, layers=2), torch.float32
 # On a GPU the tiny model would time nothing but the launching of kernels. This is the released width.
 _ON_GPU = tiny.Size(heads=32, head_dim=128, layers=4), torch.bfloat16
+_SHORT_ROUNDS = 8  # per repeat: a short job needs more rounds for a steady median
 _TEXT_TOKENS = 1024
 _AUDIO_TOKENS = 128  # a clip of 121 frames has 126, which four or eight ranks of cache-dit could not split
 
@@ -60,7 +61,8 @@ def run(settings: Settings) -> list[Row]:
                 if label != "1 worker" or calls > 1:  # beside a long call, the way to a worker and back is nothing
                     contenders.append(Contender(label, partial(remotes[label], **arguments), placement))
             contenders += [peer.contender(arguments)] if peer else []
-            rows += race(settings, job, *(replace(each, run=partial(_repeat, each.run, calls)) for each in contenders))
+            repeated = [replace(each, run=partial(_repeat, each.run, calls)) for each in contenders]
+            rows += race(settings, job, *repeated, repeats=settings.repeats * (_SHORT_ROUNDS if calls > 1 else 1))
     return rows
 
 

@@ -11,7 +11,7 @@ from .harness import Contender, Row, Settings, race
 # more of them. A size's tokens are width/32 x height/32 x (frames+7)/8.
 _JOBS = [
     ("long", (1024, 768, 121), 1.0, 2, 1, ("ulysses", "ring")),
-    ("guided", (1024, 768, 121), 4.0, 1, 1, ()),
+    ("guided", (1024, 768, 121), 4.0, 2, 1, ()),
     ("medium", (512, 384, 49), 1.0, 8, 2, ()),
     ("short", (128, 128, 9), 1.0, 16, 8, ()),
 ]

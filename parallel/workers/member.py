@@ -30,7 +30,8 @@ class Member:
     offloaded: set[str] = field(default_factory=set)  # residents, as of the last reply
     # Recent [start, end, share of the time spent waiting] while at work, in Unix time.
     timeline: deque[list[float]] = field(default_factory=lambda: deque(maxlen=480))
-    _signs: object = None
+    _received: int = 0
+    _work: object = None
     _alive_at: float = field(default_factory=time.monotonic)
 
     def __str__(self) -> str:
@@ -50,13 +51,14 @@ class Member:
         A local process that is reading from disk or computing counts as alive too: loading a large library holds the
         interpreter's lock, and with it the heartbeat.
         """
-        signs: list[object] = [self.channel.bytes_received if self.channel else 0]
+        received, work = self.channel.bytes_received if self.channel else 0, None
         if self.process and time.monotonic() - self.beat_at > 1:
             with contextlib.suppress(psutil.Error):
                 process = psutil.Process(self.process.pid)
-                signs += [each.cpu_times()[:2] for each in (process, *process.children())]
-        if signs != self._signs:
-            self._signs, self._alive_at = signs, time.monotonic()
+                work = [each.cpu_times()[:2] for each in (process, *process.children())]
+        if received != self._received or (work and self._work and work != self._work):
+            self._alive_at = time.monotonic()
+        self._received, self._work = received, work
         return time.monotonic() - self._alive_at
 
     def excuse_silence(self) -> None:

@@ -24,13 +24,9 @@ def seconds_until_it_fails(comfy, prompt, message):
 
 
 def test_cancel_returns_at_once_and_keeps_the_weights(comfy):
-    def cancel():
-        prompt, pool = start_sampling(comfy, TWO, size=(1024, 768, 121))
-        comfy.post("/interrupt")
-        return seconds_until_it_fails(comfy, prompt, "interrupted"), pool
-
-    seconds, before = cancel()
-    assert seconds < 2 or cancel()[0] < 2  # the suite's other process can starve the server for a moment
+    prompt, before = start_sampling(comfy, TWO, size=(1024, 768, 121))
+    comfy.post("/interrupt")
+    assert seconds_until_it_fails(comfy, prompt, "interrupted") < 2
     assert_next_prompt_is_right(comfy, TWO)
     after = comfy.pool("cpu:2")
     assert (after["starts"], after["loads"]) == (before["starts"], before["loads"])

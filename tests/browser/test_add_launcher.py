@@ -16,15 +16,18 @@ pytestmark = pytest.mark.comfyui
 LAUNCHER = "SplitreelLauncher"
 
 
+def makes_ltx_video(path):
+    """Other models' templates borrow LTX helper nodes, such as LTXVSeparateAVLatent, but never its conditioning."""
+    return re.search(rb'"type":\s*"LTXVConditioning"', path.read_bytes()) is not None
+
+
 def official_templates():
-    """Every template in ComfyUI's environment that has a stock LTX node. Those that call a paid API have none."""
+    """Every local LTX template in ComfyUI's environment."""
     if (installation := find_installation()) is None:
         return []
     code = "import comfyui_workflow_templates_json as package; print(package.__path__[0])"
     folder = Path(subprocess.check_output([installation.python, "-I", "-c", code], text=True, timeout=60).strip())
-    return [
-        path for path in sorted(folder.glob("templates/*.json")) if re.search(rb'"type":\s*"LTXV', path.read_bytes())
-    ]
+    return list(filter(makes_ltx_video, sorted(folder.glob("templates/*.json"))))
 
 
 OFFICIAL = official_templates()
@@ -90,6 +93,12 @@ def check_wiring(prompt):
     for node in prompt.values():
         if "audio_vae" in node["inputs"]:
             assert prompt[node["inputs"]["audio_vae"][0]]["class_type"] != LAUNCHER
+
+
+def test_a_template_that_only_borrows_an_ltx_helper_node_is_not_taken_for_an_ltx_graph(tmp_path):
+    path = tmp_path / "another_model.json"
+    path.write_text(json.dumps({"nodes": [{"type": "UNETLoader"}, {"type": "LTXVSeparateAVLatent"}]}))
+    assert not makes_ltx_video(path)
 
 
 def test_the_official_templates_are_found():

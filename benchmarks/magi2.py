@@ -12,13 +12,13 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from ..models.magi2.config import read_config
-from ..models.magi2.denoisers import PreviewResident, RefinerResident
 from ..models.magi2.latents import grid_of
 from ..models.magi2.preview import Preview
 from ..models.magi2.refiner import Refiner
 from ..models.magi2.split import Conditioning, join_velocities
 from ..models.magi2.window_plan import block_order
 from ..models.magi2.workers import Workers
+from ..models.runner import ModelRunner
 from ..parallel.files import FileRef, file_ref
 from ..parallel.workers.resident import Job
 from .harness import Contender, Row, Settings, race
@@ -60,10 +60,11 @@ def _race_preview(
 ) -> list[Row]:
     conditioning: Conditioning = {"texts": texts, "images": [], "markers": []}
     job = Job.alone(settings.device)
-    model = PreviewResident(job, folder)
+    model = ModelRunner(job, {"adapter": "models.magi2.denoisers:PreviewAdapter", "source": folder})
+    inputs = {"video": video, "audio": audio, "conditioning": conditioning, "timestep": _TIMESTEP}
 
     def alone() -> list[Tensor]:
-        return join_velocities([model.predict(job, video, audio, conditioning, _TIMESTEP)], len(texts), grid_of(video))
+        return join_velocities([model.forward(job, inputs)], len(texts), grid_of(video))
 
     def split(workers: Workers) -> list[Tensor]:
         return workers.predict_preview(conditioning, [video[None], audio[None]], _TIMESTEP)
@@ -73,11 +74,12 @@ def _race_preview(
 
 def _race_refiner(settings: Settings, name: str, folder: FileRef, video: Tensor, texts: list[Tensor]) -> list[Row]:
     job, grid = Job.alone(settings.device), grid_of(video)
-    model = RefinerResident(job, folder)
+    model = ModelRunner(job, {"adapter": "models.magi2.denoisers:RefinerAdapter", "source": folder})
+    window = read_config(Path(folder["path"])).refiner.window
 
     def alone() -> list[Tensor]:
-        passes = model.predict(job, video, torch.empty(0, 64), texts)
-        order = block_order(grid, model.model.config.window).to(job.device)
+        passes = model.forward(job, {"video": video, "audio": torch.empty(0, 64), "texts": texts})
+        order = block_order(grid, window).to(job.device)
         return join_velocities([passes], len(texts), grid, order)[:1]
 
     return _race(settings, name, folder, alone, lambda workers: workers.predict_refiner(texts, [video[None]]))

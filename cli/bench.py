@@ -18,10 +18,13 @@ from ..benchmarks.launch import BENCHMARKS, run_benchmark
 from ..models.comfy_ltx.host import find_installation
 
 _NAMES = (*BENCHMARKS, "projection")
+_ONLY_BY_NAME = "released"  # it writes a checkpoint of 42 GB
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(_NAMES)} (default: all)")
+    parser.add_argument(
+        "names", nargs="*", metavar="NAME", help=f"any of {', '.join(_NAMES)} (default: all but {_ONLY_BY_NAME})"
+    )
     parser.add_argument("--devices", help="as on the launcher (default: all GPUs, else cpu:2)")
     parser.add_argument("--repeats", type=int, default=5, help="timed rounds (default: 5)")
     parser.add_argument("--only", default="", metavar="TEXT", help="run only the jobs whose names contain this")
@@ -34,7 +37,8 @@ def run(args: argparse.Namespace) -> int:
     _check(args)
     devices = args.devices or ("auto" if torch.cuda.is_available() else "cpu:2")
     settings = Settings(devices, args.repeats, args.only, args.throttle)
-    hardware, names = report.hardware(settings), args.names or list(_NAMES)
+    hardware = report.hardware(settings)
+    names = args.names or [name for name in _NAMES if name != _ONLY_BY_NAME]
     if not args.names and find_installation() is None:
         names = [name for name in names if not BENCHMARKS.get(name)]
         print("No ComfyUI was found, so the benchmarks of stock graphs are left out.", file=sys.stderr)

@@ -65,7 +65,9 @@ def pool_problems(pool: dict[str, Any]) -> list[Problem]:
     if len({(worker["host"], worker["device"]) for worker in gpus}) < len(gpus):
         problems.append(Problem("Workers share a GPU, which is no faster than one.", "List each GPU once."))
     elif "backend" in pool["notes"]:
-        fix = "Run with NCCL_DEBUG=INFO for the reason. On consumer boards, NCCL_P2P_DISABLE=1 often helps."
+        fix = "Run with NCCL_DEBUG=INFO for the reason. To skip the failed tries, set " + (
+            "NCCL_P2P_DISABLE=1." if pool["link"] == "nccl" else "SPLITREEL_BACKEND=gloo."
+        )
         problems.append(Problem(f"{pool['notes']['backend']}.", fix))
     elif len(gpus) > 1 and pool["link"] != "nccl":
         fix = "Use Linux or WSL 2, which have NCCL." if sys.platform == "win32" else "Unset SPLITREEL_BACKEND."

@@ -22,8 +22,9 @@ from ..models.pipeline_output import check_output, write_mp4
 from ..parallel.attention.chooser import KERNEL_NAMES
 from ..parallel.files import file_ref
 from ..parallel.layout import LAYOUT_NAMES
+from ..parallel.weights.budget import WEIGHT_MODES
 from ..parallel.workers import crews
-from ..parallel.workers.placement import WEIGHT_MODES, Placement
+from ..parallel.workers.placement import Placement
 from .terminal import add_common_arguments, progress_bar
 
 _NUMBERS = {

@@ -13,6 +13,8 @@ import comfy.model_management as mm
 import folder_paths
 import torch
 
+from ..models.comfy_ltx import caller_copy
+from ..parallel import memory
 from ..parallel.workers import crews
 from ..parallel.workers.host import Host, set_host
 
@@ -21,6 +23,8 @@ _loaded_with_a_proxy: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 class ComfyHost(Host):
+    how_to_isolate = "bypass the launcher to see whether the graph runs without it"
+
     def check_interrupt(self) -> None:
         mm.throw_exception_if_processing_interrupted()
 
@@ -29,8 +33,13 @@ class ComfyHost(Host):
         # Only where ComfyUI holds something: asking about any other GPU would open a CUDA context on it.
         if not any(entry.device == device and entry.model_loaded_memory() for entry in _loaded()):
             return
-        if num_bytes is None or torch.cuda.mem_get_info(device)[0] < num_bytes:
-            unload_idle_models(device, num_bytes)
+        if num_bytes is None:
+            unload_idle_models(device, None)
+            return
+        mm.soft_empty_cache()  # what this process has cached is of no use to the workers
+        shortfall = num_bytes + memory.reserve_bytes(device) - memory.free_bytes(device)
+        if shortfall > 0:  # in ComfyUI's own terms, which on Windows leave out what the workers hold
+            unload_idle_models(device, int(mm.get_free_memory(device)) + shortfall)
 
     def clusters_file(self) -> Path:
         return Path(folder_paths.get_user_directory(), "splitreel", "clusters.json")
@@ -52,12 +61,13 @@ def install() -> None:
     def free_memory_on_workers_too(memory_required: float, device: Any, *args: Any, **kwargs: Any) -> Any:
         unloaded = free_memory(memory_required, device, *args, **kwargs)
         if not getattr(_ours, "asking", False) and (gpu := _gpu_of(device)) is not None:
-            crews.free_gpu(gpu, int(memory_required), short=lambda: mm.get_free_memory(device) < memory_required)
+            crews.free_gpu(gpu, int(memory_required), short=lambda: memory.free_bytes(device) < memory_required)
         return unloaded
 
     @functools.wraps(load_models_gpu)
     def load_models(models: Any, *args: Any, **kwargs: Any) -> Any:
         models = list(models)
+        caller_copy.prepare_for(models)
         _loaded_with_a_proxy.clear()
         if any(model.model_size() == 0 for model in models):
             _loaded_with_a_proxy.update(models)

@@ -9,7 +9,8 @@ from comfy_api.latest import io
 from ..models.comfy_ltx.host import interface_changed
 from ..parallel.attention.chooser import KERNEL_NAMES
 from ..parallel.layout import LAYOUT_NAMES
-from ..parallel.workers.placement import WEIGHT_MODES, Placement
+from ..parallel.weights.budget import WEIGHT_MODES
+from ..parallel.workers.placement import Placement
 from .summary import watch_prompts
 
 _PIPELINE = io.Custom("SPLITREEL_PIPELINE")
@@ -42,8 +43,8 @@ class SplitreelLauncher(io.ComfyNode):
                 choice(
                     "weights",
                     WEIGHT_MODES,
-                    "replicate: every GPU holds the model. shard: each holds a part. stream: it stays in host memory. "
-                    "auto takes the fastest that fits.",
+                    "auto keeps on each GPU what fits, and fetches the rest. replicate: likewise, but never from "
+                    "another GPU. shard: each holds a part. stream: the model stays in host memory.",
                 ),
                 choice(
                     "layout",

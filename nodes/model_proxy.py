@@ -6,21 +6,24 @@ import uuid
 import weakref
 from typing import Any
 
+import comfy.model_management
 import comfy.model_patcher
 import torch
 from comfy.ldm.lightricks.av_model import LTXAVModel
 from comfy.ldm.lightricks.model import LTXVModel
 
 from ..models.comfy_ltx import patches, source
-from ..models.comfy_ltx.forward import join_parts
+from ..models.comfy_ltx.forward import activation_bytes, join_parts
 from ..models.comfy_ltx.host import interface_changed
+from ..models.remote import RemoteModel
+from ..parallel.layout import Layout
 from ..parallel.workers.messages import map_leaves
 from ..parallel.workers.placement import Placement
-from ..parallel.workers.remote import Remote
-from ..parallel.workers.reuse import Reused, Versioned
+from ..parallel.workers.reuse import Reused
 from . import refusals
 
-_FACTORY = "models.comfy_ltx.transformer:Transformer"
+_RUNNER = "models.comfy_ltx.transformer:ComfyRunner"
+_ADAPTER = "models.comfy_ltx.adapter:LtxAdapter"
 
 
 def launch_model(model: Any, placement: Placement) -> RemotePatcher:
@@ -29,7 +32,7 @@ def launch_model(model: Any, placement: Placement) -> RemotePatcher:
     network: Any = getattr(base, "diffusion_model", None)
     if isinstance(network, _RemoteNetwork):  # a second launcher takes over from the first
         link = network.link
-        network, origin, foreign = link.network, link.origin, link.patched_by_others
+        stock, origin = link.stock, link.origin
     else:
         if type(network) not in (LTXVModel, LTXAVModel):
             name = type(model if base is None else base).__name__
@@ -37,14 +40,14 @@ def launch_model(model: Any, placement: Placement) -> RemotePatcher:
         origin = source.describe(model, "model")
         # Workers may be on other kinds of device, which would choose another dtype for themselves.
         origin["options"]["model_options"] = {**origin["options"].get("model_options", {}), "dtype": network.dtype}
-        foreign = model.object_patches_backup
-        refusals.check_network(network, foreign)
+        stock = model
+        refusals.check_network(network, model.object_patches_backup)
     refusals.check_patcher(model)
     refusals.plain_options(model.model_options.get("transformer_options", {}))
-    patches.to_plain(model.patches)
+    patches.check_can_cross(model.patches)
     try:
         hollow = _hollow_base(base)
-        hollow.diffusion_model = _RemoteNetwork.standing_for(_Link(network, origin, foreign, placement))
+        hollow.diffusion_model = _RemoteNetwork.standing_for(_Link(stock, origin, placement))
         launched = model.clone(disable_dynamic=True, model_override=(hollow, ({}, {}, {}, set())))
     except (TypeError, AttributeError, IndexError) as error:
         raise interface_changed(f"{type(error).__name__}: {error}") from error
@@ -57,6 +60,11 @@ def launch_model(model: Any, placement: Placement) -> RemotePatcher:
 
 class RemotePatcher(comfy.model_patcher.ModelPatcher):
     """Collects patches like any patcher, but applies none of those that touch the network."""
+
+    @property
+    def launched_from(self) -> Any:
+        """The patcher that went into the first launcher."""
+        return self.model.diffusion_model.link.stock
 
     def model_size(self) -> int:
         return 0
@@ -80,30 +88,28 @@ class RemotePatcher(comfy.model_patcher.ModelPatcher):
 class _Link:
     """What a proxy knows: the real network (for its sizes and key names), the workers, and the patcher in use."""
 
-    def __init__(self, network: Any, origin: dict[str, Any], patched_by_others: Any, placement: Placement) -> None:
-        self.network, self.origin, self.patched_by_others = network, origin, patched_by_others
-        self.remote = Remote(placement, _FACTORY, origin, _num_bytes(network))
-        # A text connector may have to be streamed in, and patched there.
-        self.text_bytes = int(1.5 * _num_bytes(getattr(network, "video_embeddings_connector", torch.nn.Module())))
+    def __init__(self, stock: Any, origin: dict[str, Any], placement: Placement) -> None:
+        self.stock, self.origin = stock, origin
+        network = self.network = stock.model.diffusion_model
+        self.patched_by_others = stock.object_patches_backup
+        self.remote = RemoteModel(placement, _ADAPTER, origin, stock.model_size(), _RUNNER)
+        # A layer of a text connector may have to be fetched, and patched there.
+        layers = getattr(getattr(network, "video_embeddings_connector", None), "transformer_1d_blocks", [])
+        self.text_bytes = 4 * max(map(comfy.model_management.module_size, layers), default=0)
         self.patcher: Any = lambda: None
+        self._loras: dict[str, Any] = {"lora_version": object()}
 
-    def state(self) -> Versioned:
+    def loras(self) -> dict[str, Any]:
+        """The arguments that give a call the weight patches of the patcher in use."""
         patcher = self.patcher()
         if patcher is None:
             raise ValueError("A node called the model without loading it through ComfyUI. Wire it before the launcher.")
         plain = not patcher.patches and not patcher.force_cast_weights
-        version = "plain" if plain else f"{patcher.patches_uuid} {patcher.force_cast_weights}"
-
-        def make() -> dict[str, Any]:
-            plain = patches.to_plain(patcher.patches)
-            return {"version": version, "patches": plain, "force_cast": patcher.force_cast_weights}
-
-        return Versioned("patches", version, make)
-
-    def working_bytes(self, video: torch.Tensor) -> int:
-        """A rough peak per worker, in rows of the model's width: split activations and whole timestep embeddings."""
-        tokens = video.numel() // video.shape[1]
-        return int(tokens * (44 / self.remote.size + 8) * self.network.inner_dim * video.element_size())
+        version = None if plain else f"{patcher.patches_uuid} {patcher.force_cast_weights}"
+        if version != self._loras["lora_version"]:
+            sent = patches.for_sending(patcher.patches, str(version))
+            self._loras = {"loras": {**sent, "force_cast": patcher.force_cast_weights}, "lora_version": version}
+        return self._loras
 
 
 class _RemoteNetwork(torch.nn.Module):
@@ -146,20 +152,17 @@ class _RemoteNetwork(torch.nn.Module):
         if attention_mask is not None and not attention_mask.is_floating_point() and bool(attention_mask.all()):
             attention_mask = None  # it hides nothing, and would only rule out the fastest kernels
         steady = {"context": context, "attention_mask": attention_mask, "keyframe_idxs": keyframe_idxs, **extra}
-        inputs = map_leaves(steady, lambda leaf: Reused(leaf) if isinstance(leaf, torch.Tensor) else leaf)
-        inputs.update(x=x, timestep=timestep, frame_rate=frame_rate, transformer_options=options)
-        working = self.link.working_bytes(x if isinstance(x, torch.Tensor) else x[0])
-        arguments = {"state": self.link.state(), "inputs": inputs, "backend": backend, "working_bytes": working}
-        return join_parts(self.link.remote.call("forward", arguments, working_bytes=working), x)
+        changing = {"x": x, "timestep": timestep, "frame_rate": frame_rate, "transformer_options": options}
+        # The workers may leave all the work to one of them.
+        working = activation_bytes(self.link.network, steady | changing, Layout())
+        reused = map_leaves(steady, lambda leaf: Reused(leaf) if isinstance(leaf, torch.Tensor) else leaf)
+        inputs = {"arguments": reused | changing, "backend": backend}
+        return join_parts(self.link.remote.forward(inputs, working, **self.link.loras()), x)
 
     def _read_text(self, context: torch.Tensor, **options: Any) -> torch.Tensor:
         room = self.link.text_bytes
-        arguments = {"state": self.link.state(), "context": Reused(context), "options": options, "working_bytes": room}
+        arguments = {"context": Reused(context), "options": options, "working_bytes": room, **self.link.loras()}
         return self.link.remote.call("read_text", arguments, working_bytes=room)[0].to(context.device)
-
-
-def _num_bytes(module: torch.nn.Module) -> int:
-    return sum(weight.numel() * weight.element_size() for weight in module.state_dict().values())
 
 
 def _hollow_base(base: Any) -> Any:

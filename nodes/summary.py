@@ -30,7 +30,7 @@ def watch_prompts() -> None:
 
 def _line(run: dict[str, Any]) -> str:
     """`run` is a pool's status, with each figure that only grows replaced by its growth during one prompt."""
-    if run["last_error_at"]:
+    if run["last_error_at"] > 0:
         return "The workers met an error; see the Splitreel panel"
     if not run["calls"]:
         return "No work reached the workers in this run"
@@ -88,8 +88,10 @@ def _lines(prompt: dict[str, Any], runs: dict[Team, dict[str, Any]]) -> dict[str
     """By node id. Launchers on the same devices share their workers, and so their line."""
     lines = {}
     for node_id, node in prompt.items():
-        if node["class_type"] == "SplitreelLauncher" and (run := _run_on(node["inputs"].get("devices"), runs)):
-            lines[node_id] = _line(run)
+        devices = node["inputs"].get("devices")
+        if node["class_type"] == "SplitreelLauncher" and (run := _run_on(devices, runs)):
+            notice = Placement(devices).notice() if isinstance(devices, str) else run["notes"].get("devices")
+            lines[node_id] = "\n".join(filter(None, [notice, _line(run)]))
     return lines
 
 

@@ -11,11 +11,14 @@ import time
 from collections import Counter, deque
 from collections.abc import Callable, Mapping, Sequence
 from itertools import accumulate, pairwise
-from typing import Any
 
 import torch
 
-from .links import Link
+from .links import Link, StreamMark, Transfers
+
+# NCCL keeps a transfer's memory from reuse until the GPU has got past it. A host that ran a whole step ahead would pin
+# every message of that step, so it starts a transfer only once all but so many of its waits are behind the GPU.
+_MOST_WAITS_AHEAD = 2
 
 
 def split_evenly(total: int, parts: int) -> list[range]:
@@ -45,8 +48,12 @@ class Traffic:
         self.sent: Counter[int] = Counter()
         self.received: Counter[int] = Counter()
         self.wait_seconds = 0.0
-        self.stream_waits: deque[tuple[Any, Any]] = deque()
+        self.uploaded_bytes = 0  # of weights, from the host to the device
+        # The marks before and after each wait that the GPU's stream has yet to get past.
+        self.stream_waits: deque[tuple[StreamMark, StreamMark]] = deque()
+        self.stream_is_waiting = False  # as of the last `settle`
 
+    @torch.inference_mode()  # a staged transfer ends with a copy into one of the job's tensors
     def drain(self) -> None:
         """Finish every transfer that a job started and left behind."""
         while self.in_flight:
@@ -59,41 +66,66 @@ class Traffic:
             while waits and waits[0][1].query():
                 before, after = waits.popleft()
                 self.wait_seconds += before.elapsed_time(after) / 1000
+            self.stream_is_waiting = bool(waits) and waits[0][0].query()
+
+    def let_stream_catch_up(self) -> None:
+        with self._settling:
+            waits = self.stream_waits
+            due = waits[-_MOST_WAITS_AHEAD - 1][1] if len(waits) > _MOST_WAITS_AHEAD else None
+        if due is not None:
+            due.synchronize()
+            self.settle()
 
 
 class Pending:
     """Transfers under way. Their tensors must not be read or written until `wait` has returned."""
 
-    def __init__(self, traffic: Traffic, wait: Callable[[], None] | None, keep: object, on_stream: bool) -> None:
-        self._traffic, self._wait, self._keep, self._on_stream = traffic, wait, keep, on_stream
-        if wait is not None:
+    def __init__(self, traffic: Traffic, link: Link | None, sends: Transfers = (), recvs: Transfers = ()) -> None:
+        self._traffic, self._link = traffic, link
+        self._tensors: object = (sends, recvs)  # kept alive until the wait
+        if link is not None:
+            traffic.let_stream_catch_up()
+            traffic.waiting_since = time.monotonic()  # NCCL blocks here while it first connects to a peer
+            try:
+                self._wait: Callable[[], None] | None = link.start(sends, recvs)
+            finally:
+                traffic.waiting_since = None
             traffic.in_flight.append(self)
 
     def wait(self) -> None:
-        wait, self._wait = self._wait, None
-        if wait is None:
+        link, self._link = self._link, None
+        if link is None:
             return
+        assert self._wait is not None
         traffic = self._traffic
         traffic.in_flight.remove(self)
-        before = _stream_mark() if self._on_stream else None
+        before = link.mark()
         traffic.waiting_since = start = time.monotonic()
         try:
-            wait()
+            self._wait()
         finally:
-            traffic.waiting_since = self._keep = None
-        if before is None:
+            traffic.waiting_since = self._tensors = self._wait = None
+        after = link.mark()
+        if before is None or after is None:
             traffic.wait_seconds += time.monotonic() - start
         else:
-            traffic.stream_waits.append((before, _stream_mark()))
+            traffic.stream_waits.append((before, after))
 
 
 class Group:
     """Some ranks of a pool, numbered from 0. `Group.alone(device)` is a group of one that needs no link."""
 
     def __init__(
-        self, link: Link | None, members: Sequence[int], rank: int, device: torch.device, traffic: Traffic | None = None
+        self,
+        link: Link | None,
+        members: Sequence[int],
+        rank: int,
+        device: torch.device,
+        traffic: Traffic | None = None,
+        weights_link: Link | None = None,
     ) -> None:
-        self.link, self.members, self.rank, self.device = link, tuple(members), rank, device
+        self.link, self.weights_link = link, weights_link or link
+        self.members, self.rank, self.device = tuple(members), rank, device
         self.size = len(self.members)
         self.traffic = traffic or Traffic()
 
@@ -104,7 +136,11 @@ class Group:
     def subgroup(self, ranks: Sequence[int]) -> Group:
         """The group of `ranks`, which must include this one."""
         members = [self.members[rank] for rank in ranks]
-        return Group(self.link, members, list(ranks).index(self.rank), self.device, self.traffic)
+        return Group(self.link, members, list(ranks).index(self.rank), self.device, self.traffic, self.weights_link)
+
+    def for_weights(self) -> Group:
+        """The same ranks on the link for weights, whose transfers do not hold up this group's."""
+        return Group(self.weights_link, self.members, self.rank, self.device, self.traffic)
 
     def exchange(self, sends: Mapping[int, torch.Tensor], recvs: Mapping[int, torch.Tensor], name: str) -> Pending:
         """Start one collective: `sends[peer]` goes to `peer`, and the contiguous `recvs[peer]` is filled by it.
@@ -117,12 +153,12 @@ class Group:
         incoming = [(self.members[p], as_bytes(t)) for p, t in recvs.items() if self._travels(p, t)]
         traffic = self.traffic
         if self.link is None or not (outgoing or incoming):
-            return Pending(traffic, None, None, False)
+            return Pending(traffic, None)
         traffic.collectives[name] += 1
         traffic.bytes_sent[name] += sum(tensor.numel() for _, tensor in outgoing)
         traffic.sent.update(peer for peer, _ in outgoing)
         traffic.received.update(peer for peer, _ in incoming)
-        return Pending(traffic, self.link.start(outgoing, incoming), (outgoing, incoming), self.link.name == "nccl")
+        return Pending(traffic, self.link, outgoing, incoming)
 
     def all_to_all(
         self, sends: Sequence[torch.Tensor], shapes: Sequence[Sequence[int]], name: str = "all_to_all"
@@ -145,6 +181,8 @@ class Group:
 
     def share_numbers(self, *numbers: float) -> list[list[float]]:
         """Every rank's numbers, on every rank, so that all can take the same decision. Synchronises the host."""
+        if self.size == 1:
+            return [list(numbers)]
         mine = torch.tensor([numbers], dtype=torch.float64, device=self.device)
         return self.all_gather(mine, name="numbers").tolist()
 
@@ -158,9 +196,3 @@ def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
         raise ValueError(f"A tensor of shape {tuple(tensor.shape)} and strides {tensor.stride()} is not contiguous")
     # view() keeps the odd stride that a one-element tensor may have, and then refuses to change its dtype.
     return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
-
-
-def _stream_mark() -> Any:
-    event = torch.cuda.Event(enable_timing=True)
-    event.record()
-    return event

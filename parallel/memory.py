@@ -1,21 +1,48 @@
-"""How much memory a device has, and handing unused memory back."""
+"""How much memory a device has, handing unused memory back, and telling a device's errors apart."""
 
 from __future__ import annotations
 
 import ctypes
 import gc
+import re
 import sys
 
 import psutil
 import torch
 
+from . import nvml
+
+# Of a GPU, for what torch's allocator does not count or cannot use: libraries' workspaces, and fragments.
+GPU_RESERVE_BYTES = 500 * 10**6
+
+_OUT_OF_MEMORY = re.compile(
+    r"out of memory|can(?:'t|not) allocate memory|not enough memory|paging file is too small|_alloc_failed", re.I
+)
+_DEVICE_FAULT = re.compile(
+    r"\b(?:cuda|hip|cudnn|nccl) error|(?:cudnn|cublas|hipblas|miopen)_?status|\[(?:cuda|hip)]", re.I
+)
+
+
+def reads_host_memory(device: torch.device) -> bool:
+    """Whether `device` computes on host tensors where they lie. Otherwise weights and messages are copied."""
+    return device.type == "cpu"
+
 
 def free_bytes(device: torch.device) -> int:
-    """What this process could still allocate on `device`."""
+    """What this process could still allocate on `device`, beside what other processes hold."""
     if device.type != "cuda":
         return int(psutil.virtual_memory().available)
+    free = torch.cuda.mem_get_info(device)[0]
+    if sys.platform == "win32":  # there, CUDA's figure leaves out other processes
+        on_card = nvml.free_bytes(str(torch.cuda.get_device_properties(device).uuid))
+        free = free if on_card is None else min(free, on_card)
     cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    return torch.cuda.mem_get_info(device)[0] + cached
+    return free + cached
+
+
+def reserve_bytes(device: torch.device) -> int:
+    """What plans leave free on `device`."""
+    return 0 if device.type == "cpu" else GPU_RESERVE_BYTES
 
 
 def total_bytes(device: torch.device) -> int:
@@ -57,15 +84,24 @@ def give_back(device: torch.device) -> None:
     gc.collect()
     if device.type == "cuda":
         torch.cuda.empty_cache()
+    trim_heap()
+
+
+def trim_heap() -> None:
+    """Return the host's freed memory to the system, without the pause of a garbage collection."""
     if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(0)
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    signs = ("out of memory", "can't allocate memory", "not enough memory")
     if isinstance(error, (torch.OutOfMemoryError, MemoryError)):
         return True
-    return isinstance(error, RuntimeError) and any(sign in str(error).lower() for sign in signs)
+    return isinstance(error, (RuntimeError, OSError)) and _OUT_OF_MEMORY.search(str(error)) is not None
+
+
+def is_device_fault(error: BaseException) -> bool:
+    """Whether the error came from inside a GPU's driver or libraries, after which the process cannot be trusted."""
+    return isinstance(error, RuntimeError) and _DEVICE_FAULT.search(str(error)) is not None
 
 
 def gigabytes(count: float) -> str:

@@ -6,9 +6,8 @@ Every rank has the same `Machine`, so all reach the same choice without a word b
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import lru_cache
 
 from .layout import LAYOUT_NAMES, Layout
 
@@ -26,6 +25,11 @@ class Machine:
     hosts: tuple[str, ...]  # by rank
     host_bandwidth: float = math.inf  # between hosts
     host_latency: float = 0.0
+    # By rank: bytes per second from host memory to its device. Infinite where the device reads host memory itself.
+    upload_rates: tuple[float, ...] = ()
+
+    def upload_rate(self, rank: int) -> float:
+        return self.upload_rates[rank] if self.upload_rates else math.inf
 
 
 @dataclass(frozen=True)
@@ -46,17 +50,26 @@ class Workload:
     lse_slowdown: float = 1.0  # of the kernel that a ring needs, against the one that is used otherwise
     needs_all: bool = False  # no worker may idle, because each holds weights that the others need
 
+    def own_tokens(self, layout: Layout) -> int:
+        """Of the busiest rank, over all of its samples."""
+        return math.ceil(self.batch / layout.batch) * math.ceil(self.tokens / (layout.ring * layout.ulysses))
+
 
 @dataclass(frozen=True)
 class Estimate:
     seconds: float
     compute_seconds: float
     bytes_sent: float  # per worker
+    link_seconds: float  # that those take, hidden or not
 
 
-@lru_cache(maxsize=64)  # a sampler repeats its shapes at every step
-def choose_layout(wish: str, work: Workload, machine: Machine) -> tuple[Layout, str]:
-    """The layout for `wish`, which is one of LAYOUT_NAMES or exact degrees, and a phrase that says why."""
+def choose_layout(
+    wish: str, work: Workload, machine: Machine, fetch_seconds: Callable[[Layout], float] = lambda layout: 0.0
+) -> tuple[Layout, str]:
+    """The layout for `wish`, which is one of LAYOUT_NAMES or exact degrees, and a phrase that says why.
+
+    `fetch_seconds` is the time that moving weights takes under a layout, or infinity if the layout does not fit.
+    """
     workers = len(machine.hosts)
     if wish not in LAYOUT_NAMES:
         layout = Layout.parse(wish)
@@ -71,27 +84,46 @@ def choose_layout(wish: str, work: Workload, machine: Machine) -> tuple[Layout, 
         options = [layout for layout in family if layout.workers == most]
     else:  # Ulysses waits for its data in every block, which a network's hiccups make costly; a ring can hide them
         options = [layout for layout in options if not _crosses_hosts(machine, layout.workers, layout.ulysses)]
-    best, best_seconds = options[0], estimate(options[0], work, machine).seconds
-    for layout in options[1:]:
-        seconds = estimate(layout, work, machine).seconds
-        if seconds < best_seconds * (_MARGIN_OVER_SINGLE if best.workers == 1 else _MARGIN):
-            best, best_seconds = layout, seconds
+
+    def seconds(layout: Layout) -> float:
+        """Weights move behind the work, but they share a card's one link with the exchanges."""
+        call, fetching = estimate(layout, work, machine), fetch_seconds(layout)
+        return max(call.seconds, fetching + call.link_seconds) if fetching else call.seconds
+
+    best = _quickest(options, seconds)
     if family and wish != "auto":
         return best, f"{wish}, as asked"
     if workers == 1:
         why = "there is one worker"
+    elif math.isinf(seconds(_quickest(options, lambda layout: estimate(layout, work, machine).seconds))):
+        why = "a faster layout would not fit in memory"
+    elif best.workers == 1 and any(fetch_seconds(layout) > fetch_seconds(best) for layout in options):
+        why = "more workers would spend longer on moving weights than they save"
     elif best.workers == 1:
         why = "this call is too small to gain from more workers on this link"
+    elif math.isinf(seconds(Layout())):
+        why = "one worker could not hold this call"
     else:
-        why = f"estimated {estimate(Layout(), work, machine).seconds / best_seconds:.1f}x one worker"
+        why = f"estimated {seconds(Layout()) / seconds(best):.1f}x one worker"
     return best, why if wish == "auto" else f'"{wish}" does not fit this call; {why}'
+
+
+def _quickest(options: list[Layout], seconds: Callable[[Layout], float]) -> Layout:
+    """The simplest layout that no later one clearly beats. If none fits, the one with the most workers."""
+    best, best_seconds = options[0], seconds(options[0])
+    for layout in options[1:]:
+        candidate = seconds(layout)
+        is_leaner = math.isinf(best_seconds) and layout.workers > best.workers
+        if is_leaner or candidate < best_seconds * (_MARGIN_OVER_SINGLE if best.workers == 1 else _MARGIN):
+            best, best_seconds = layout, candidate
+    return best
 
 
 def estimate(layout: Layout, work: Workload, machine: Machine) -> Estimate:
     """The time of one call on its busiest worker."""
     samples = math.ceil(work.batch / layout.batch)
     span = layout.ring * layout.ulysses
-    own = math.ceil(work.tokens / span) * samples
+    own = work.own_tokens(layout)
     width, kv_width = work.heads * work.head_dim, (work.kv_heads or work.heads) * work.head_dim
     head_share = math.ceil(work.heads / layout.ulysses) / work.heads
     scores = 4 * own * layout.ulysses * (work.keys or work.tokens) * width * head_share / machine.flops
@@ -121,6 +153,7 @@ def estimate(layout: Layout, work: Workload, machine: Machine) -> Estimate:
         seconds=work.blocks * (attention + rest + overhead),
         compute_seconds=work.blocks * (scores + rest),
         bytes_sent=work.blocks * (ulysses_bytes + ring_bytes),
+        link_seconds=work.blocks * (ulysses_seconds + ring_seconds),
     )
 
 

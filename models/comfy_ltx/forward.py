@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -10,11 +11,16 @@ import torch
 from ...parallel.attention.chooser import Kernels
 from ...parallel.attention.split import SplitAttention
 from ...parallel.group import take
-from ...parallel.layout import Mesh
+from ...parallel.layout import Layout, Mesh
 from ...parallel.planner import Workload
 from ...parallel.workers.messages import to_device
+from ..activations import Activations
 from ..ltx_costs import ltx_workload
 from .split import Split
+
+_VIDEO = Activations(14.1, 14.0, 24.0, 17.5, whole=1.3, relay_whole=2, own_per_timestep=6, whole_per_timestep=7)
+_AUDIO_VIDEO = Activations(14.1, 11.3, 23.5, 16.6, whole=1.3, relay_whole=3, whole_per_timestep=15)
+_AUDIO_VIDEO_MASKED = replace(_AUDIO_VIDEO, before_blocks=8.1)
 
 
 def workload(model: Any, inputs: dict[str, Any]) -> Workload:
@@ -30,6 +36,25 @@ def workload(model: Any, inputs: dict[str, Any]) -> Workload:
         audio_tokens=audio[0].shape[2] if audio else 0,
         element_size=video.element_size(),
     )
+
+
+def activation_bytes(model: Any, inputs: dict[str, Any], layout: Layout) -> int:
+    """The most device memory that a call takes on one rank, beside the weights."""
+    work, mask = workload(model, inputs), inputs.get("denoise_mask")
+    if hasattr(model, "audio_inner_dim"):
+        counts = _AUDIO_VIDEO if mask is None else _AUDIO_VIDEO_MASKED
+        if getattr(model.transformer_blocks[0].ff.net[-1], "quant_format", None) == "int8_tensorwise":
+            counts = replace(counts, unsplit=12.6)  # the activation function is fused into the product
+        # LTX-2 keeps one timestep per frame, unless the mask varies inside a frame.
+        per_token = mask is not None and bool((mask[0, 0] != mask[0, 0, :, :1, :1]).any())
+    else:
+        counts, per_token = _VIDEO, mask is not None
+    total = counts.peak_bytes(work, layout, inputs["context"].shape[1], per_token)
+    # A weakened guide has a mask with a row for each of its tokens, of which a ring copies a part.
+    guides = inputs.get("guide_attention_entries") or ()
+    if any(guide["strength"] != 1 or guide.get("pixel_mask") is not None for guide in guides):
+        total += 2 * inputs["keyframe_idxs"].shape[2] * work.tokens * work.element_size
+    return total
 
 
 def run_part(model: Any, inputs: dict[str, Any], mesh: Mesh, kernels: Kernels) -> dict[str, Any]:
@@ -54,13 +79,13 @@ def run_part(model: Any, inputs: dict[str, Any], mesh: Mesh, kernels: Kernels) -
     }
 
 
-def join_parts(parts: list[dict[str, Any] | None], x: Any) -> Any:
+def join_parts(parts: list[dict[str, Any]], x: Any) -> Any:
     """What the model returns for the input `x`, on its device."""
-    like, working = _streams(x)[0], [part for part in parts if part is not None]
-    video = torch.empty(like.shape, dtype=working[0]["video"].dtype, device=like.device)
-    for part in working:
+    like = _streams(x)[0]
+    video = torch.empty(like.shape, dtype=parts[0]["video"].dtype, device=like.device)
+    for part in parts:
         take(take(video, 0, part["samples"]).flatten(2), 2, part["cells"]).copy_(part["video"])
-    audio = [part["audio"] for part in working if part["audio"] is not None]
+    audio = [part["audio"] for part in parts if part["audio"] is not None]
     return [video, torch.cat(audio).to(like.device)] if audio else video
 
 

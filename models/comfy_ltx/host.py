@@ -76,8 +76,7 @@ def start(root: Path, device: torch.device, flags: dict[str, Any], fast: list[st
 
 def interface_changed(what: str) -> ValueError:
     return ValueError(
-        f"This ComfyUI's interface has changed ({what}), so Splitreel cannot promise the same video. "
-        "Update Splitreel, or bypass the launcher."
+        f"This ComfyUI's interface has changed ({what}), so Splitreel cannot promise the same video. Update Splitreel."
     )
 
 

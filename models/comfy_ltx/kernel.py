@@ -1,12 +1,17 @@
-"""The attention function that ComfyUI chose, or that a node chose by name, as one of our kernels."""
+"""ComfyUI's kernels: its attention function as one of ours, and the scratch memory of its linear layers."""
 
 from __future__ import annotations
 
+from typing import Any
+
+import comfy.quant_ops
 import torch
 from comfy.ldm.modules import attention
 
 from ...parallel.attention.kernels import Kernel, Need, repeat_heads
 from ...parallel.attention.partial import Partial
+
+_INT8_CHUNK_BYTES = 1 << 28  # of a product that comfy-kitchen's plain int8 path scales at once
 
 
 class ComfyKernel(Kernel):
@@ -27,3 +32,21 @@ class ComfyKernel(Kernel):
         flat = [tensor.flatten(2) for tensor in (q, repeat_heads(k, q), repeat_heads(v, q))]
         options = {} if bias is None else {"mask": bias, "low_precision_attention": False}
         return Partial(self.function(*flat, q.shape[2], **options).reshape(q.shape), None)
+
+
+def linear_scratch_bytes(layer: Any, tokens: int, element_size: int, device: torch.device) -> int:
+    """What a product with the model's widest `layer` takes for a moment, beside its input and output."""
+    values = layer.in_features * layer.out_features
+    is_quantised = getattr(layer, "layout_type", None) is not None
+    if getattr(layer, "_full_precision_mm", False) or (layer.comfy_cast_weights and not is_quantised):
+        return values * element_size  # the weight, cast
+    if getattr(layer, "quant_format", None) != "int8_tensorwise" or has_fused_int8(device):
+        return 0
+    # The product in int32 and again in pieces, a few float32 chunks of it, and the transposed weight.
+    product = tokens * max(layer.in_features, layer.out_features)
+    return product * (4 + element_size) + 4 * min(4 * product, _INT8_CHUNK_BYTES) + values
+
+
+def has_fused_int8(device: torch.device) -> bool:
+    """ComfyUI turns comfy-kitchen's CUDA kernels off under a torch built for CUDA 12."""
+    return device.type == "cuda" and any(map(comfy.quant_ops.ck.registry.is_available, ("cuda", "triton", "hip")))

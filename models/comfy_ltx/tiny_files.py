@@ -130,6 +130,11 @@ def write_all(models: Path) -> None:
     _save(models / "diffusion_models/tiny-ltx-2.5-transformer.safetensors", weights, config)
     _save(models / "diffusion_models/tiny-ltx-2.5-transformer-int8.safetensors", _quantised(weights, int8=True), config)
     _save(models / "loras/tiny-ltx-2.5-lora.safetensors", _lora(weights), {}, reference_downscale_factor="2")
+    # Deep enough that a part of it can be offloaded: two blocks are always in transit.
+    weights = _weights(tiny.transformer("2.5", num_layers=10), _PREFIX)
+    config = {"transformer": tiny.CONFIGS["2.5"] | {"num_layers": 10}}
+    _save(models / "diffusion_models/tiny-ltx-2.5-deep.safetensors", weights, config)
+    _save(models / "diffusion_models/tiny-ltx-2.5-deep-int8.safetensors", _quantised(weights, int8=True), config)
     write_video_vae(models / "vae/tiny-ltx-2.5-video-vae.safetensors", "2.5")
     _save(models / "vae/tiny-ltx-2.5-audio-vae.safetensors", audio, _AUDIO)
 

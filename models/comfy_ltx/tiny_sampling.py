@@ -13,7 +13,7 @@ import torch
 
 from . import tiny, tiny_files
 
-_TEXT_TOKENS = 128
+_SECOND_STAGE_SIGMA = 0.85
 _AUDIO_LATENTS_PER_FRAME = 25 / 24
 
 
@@ -23,16 +23,26 @@ def load(folder: Path, **changes: Any) -> Any:
     return comfy.sd.load_diffusion_model(str(path))
 
 
-def sample(model: Any, size: tuple[int, int, int], cfg: float, steps: int) -> list[torch.Tensor]:
-    """The video and audio latents of a clip whose `size` is width, height and frames."""
+def sample(
+    model: Any,
+    size: tuple[int, int, int],
+    cfg: float,
+    steps: int,
+    text_tokens: int = 128,
+    start: list[torch.Tensor] | None = None,
+) -> list[torch.Tensor]:
+    """The video and audio latents of a clip whose `size` is width, height and frames, or that refines `start`."""
     width, height, frames = size
     video = torch.zeros(1, 128, (frames - 1) // 8 + 1, height // 32, width // 32)
     audio = torch.zeros(1, 8, round(frames * _AUDIO_LATENTS_PER_FRAME), 16)
-    latent = comfy.nested_tensor.NestedTensor([video, audio])
-    shape = (2, 1, _TEXT_TOKENS, tiny.text_width(model.model.diffusion_model))
+    latent = comfy.nested_tensor.NestedTensor(start or [video, audio])
+    shape = (2, 1, text_tokens, tiny.text_width(model.model.diffusion_model))
     texts = torch.randn(shape, generator=torch.Generator().manual_seed(0))
     positive, negative = ([[text, {"frame_rate": 24.0}]] for text in texts)
-    noise, sigmas = comfy.sample.prepare_noise(latent, 0), torch.linspace(1, 0, steps + 1)
+    noise, sigmas = (
+        comfy.sample.prepare_noise(latent, 0),
+        torch.linspace(_SECOND_STAGE_SIGMA if start else 1, 0, steps + 1),
+    )
     sampler = comfy.samplers.sampler_object("euler")
     result = comfy.sample.sample_custom(
         model, noise, cfg, sampler, sigmas, positive, negative, latent, disable_pbar=True, seed=0

@@ -24,6 +24,8 @@ class Decoder(DecoderResident):
     def __init__(self, job: Job, origin: dict[str, Any]) -> None:
         import comfy.model_management
 
+        from .weights import mapping_files
+
         load = torch.nn.Module.load_state_dict
 
         def load_mapped(module: torch.nn.Module, weights: dict[str, Any], strict: bool = True, **_: Any) -> Any:
@@ -31,10 +33,11 @@ class Decoder(DecoderResident):
 
         # Keep the file's own tensors where ComfyUI would copy them, and use the caller's dtype on every device.
         with (
+            mapping_files(),
             replaced(torch.nn.Module, "load_state_dict", load_mapped),
             replaced(comfy.model_management, "vae_dtype", lambda *_, **__: origin["dtype"]),
         ):
-            self.hold(source.reload(job, origin).model.decoder, origin["dtype"])
+            self.hold(job, source.reload(job, origin).model.decoder, origin["dtype"])
 
     def decode(self, job: Job, plan: dict[str, Any]) -> None:
         if team_job := taking_part(job, plan):

@@ -16,6 +16,7 @@ from ...parallel.decode.tiles import DoesNotFit, report_no_room
 from ...parallel.decode.workspace import shrunk
 from ...parallel.workers.messages import to_device
 from ...parallel.workers.resident import Job
+from .folder import load_mapped
 from .seam import layers_of, use_neighbourhood_kernel
 
 CLASSES = ("AutoencoderKLLTXVideo", "AutoencoderKLLTX2Video", "LTX2VideoDiffusionDecoderModel")
@@ -29,22 +30,23 @@ class Decoder(DecoderResident):
     def __init__(self, job: Job, source: dict[str, Any]) -> None:
         if source["class"] not in CLASSES:
             raise ValueError(f"{source['class']} is not an LTX decoder.")
-        model_class = getattr(diffusers, source["class"])
         if source["folder"] is None:
             with torch.device("meta"):
-                model = model_class.from_config(source["config"])
+                model = getattr(diffusers, source["class"]).from_config(source["config"])
         else:
-            model = model_class.from_pretrained(job.locate(source["folder"]), dtype=source["dtype"])
+            model = load_mapped(job.locate(source["folder"]))
         use_neighbourhood_kernel(model)
-        self.hold(model.decoder, source["dtype"])
+        self.hold(job, model.decoder, source["dtype"])
+        self._sent_weights: dict[str, torch.Tensor] | None = None
 
     def decode(
         self, job: Job, plan: dict[str, Any], weights: dict[str, torch.Tensor] | None, whole: dict[str, Any] | None
     ) -> None:
         """`whole` has the `latent` of a tiled diffusion decode, and the `shape` of what its early stages return."""
-        if weights is not None and weights is not self.weights:
-            self.weights = weights
-            self.offload()
+        if weights is not None and weights is not self._sent_weights:
+            with self.weights.editing():
+                self.decoder.load_state_dict(weights, assign=True)
+            self._sent_weights = weights
         if team_job := taking_part(job, plan):
             self._decode(team_job, plan, whole)
 

@@ -2,35 +2,28 @@
 
 from __future__ import annotations
 
-import json
+import math
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import diffusers
 import torch
 from accelerate import init_empty_weights
-from safetensors import SafetensorError, safe_open
 
-from ...parallel.weights.mapped import map_safetensors
+from ...parallel.weights.checkpoint import (
+    DOWNLOAD_AGAIN,
+    assign_weights,
+    existing_shards,
+    map_shards,
+    read_header,
+    read_json,
+    shard_files,
+)
+from ...parallel.weights.inventory import ModelWeights
 
 VIDEO_TRANSFORMER = "LTXVideoTransformer3DModel"
 AUDIO_VIDEO_TRANSFORMER = "LTX2VideoTransformer3DModel"
-
-_STEMS = ("diffusion_pytorch_model", "model")
-_REDOWNLOAD = "Download it again."
-_LFS_POINTER = b"version https://git-lfs"
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        content = json.loads(path.read_text(encoding="utf-8-sig"))
-    except FileNotFoundError:
-        raise ValueError(f"{path} is missing. {_REDOWNLOAD}") from None
-    except ValueError as error:
-        raise ValueError(f"{path} is not valid JSON ({error}). {_REDOWNLOAD}") from None
-    if not isinstance(content, dict):
-        raise ValueError(f"{path} does not hold a JSON object. {_REDOWNLOAD}")
-    return content
 
 
 def read_config(part: Path) -> dict[str, Any]:
@@ -65,18 +58,9 @@ def required_parts(family: str) -> list[str]:
 
 def weight_files(part: Path) -> list[Path]:
     """A component's safetensors files, each checked to be whole. Where there is an index, files it omits are stale."""
-    if read_config(part).get("quantization_config"):
-        raise ValueError(
-            f"{part} is quantised, which pipelines do not support. Use the bfloat16 folder, with weights set to shard "
-            "or stream if it does not fit, or load an fp8 or int8 file with ComfyUI's own loaders."
-        )
-    files = _listed_weights(part)
-    if files is None:
-        files = [path for stem in _STEMS if (path := part / f"{stem}.safetensors").is_file()][:1]
-    if not files:
-        raise ValueError(f"{part} has no .safetensors weights, or lacks their index file. {_REDOWNLOAD}")
+    files = existing_shards(part, _stem(part))
     for file in files:
-        tensor_shapes(file)
+        read_header(file)
     return files
 
 
@@ -100,40 +84,31 @@ def files_to_download(folder: Path, refining: bool) -> list[str]:
     parts = [*required_parts(detect_family(folder)), "diffusion_decoder", *["latent_upsampler"] * refining]
     patterns = ["tokenizer/*"]
     for part in parts:
-        listed = _listed_weights(folder / part)
-        names = [f"{stem}.safetensors" for stem in _STEMS] if listed is None else [file.name for file in listed]
-        patterns += [f"{part}/{name}" for name in names]
+        if (folder / part / "config.json").is_file():
+            patterns += [f"{part}/{file.name}" for file in shard_files(folder / part, _stem(folder / part))]
     return patterns
 
 
-def _listed_weights(part: Path) -> list[Path] | None:
-    for stem in _STEMS:
-        if (index := part / f"{stem}.safetensors.index.json").is_file():
-            return [part / Path(name).name for name in sorted(set(read_json(index).get("weight_map", {}).values()))]
-    return None
-
-
-def tensor_shapes(file: Path) -> dict[str, tuple[int, ...]]:
-    """From the header alone, which safetensors checks against the file's length."""
-    if not file.is_file():
-        raise ValueError(f"{file} is missing. {_REDOWNLOAD}")
-    try:
-        with safe_open(file, "numpy") as tensors:
-            return {name: tuple(tensors.get_slice(name).get_shape()) for name in tensors.offset_keys()}
-    except SafetensorError as error:
-        with file.open("rb") as opened:
-            if opened.read(len(_LFS_POINTER)) == _LFS_POINTER:
-                raise ValueError(f"{file} is only a pointer. Run `git lfs pull` in the cloned folder.") from None
-        raise ValueError(f"{file} is cut off or damaged ({error}). {_REDOWNLOAD}") from None
+def _stem(part: Path) -> str:
+    """How the library that reads this component names its weights. Lightricks/LTX-2 has both sets in text_encoder."""
+    config = read_config(part)
+    if config.get("quantization_config"):
+        raise ValueError(
+            f"{part} is quantised, which pipelines do not support. Use the bfloat16 folder, whose weights are "
+            "offloaded if they do not fit, or load an fp8 or int8 file with ComfyUI's own loaders."
+        )
+    is_transformers = "model_type" in config
+    return "model" if is_transformers else "diffusion_pytorch_model"
 
 
 def count_parameters(part: Path) -> int:
-    return sum(torch.Size(shape).numel() for file in weight_files(part) for shape in tensor_shapes(file).values())
+    headers = map(read_header, weight_files(part))
+    return sum(math.prod(tensor.shape) for header in headers for tensor in header.tensors.values())
 
 
 def map_tensors(part: Path) -> dict[str, torch.Tensor]:
-    """Views of the files: nothing is read until it is used, and processes share the pages."""
-    return {name: tensor for file in weight_files(part) for name, tensor in map_safetensors(file).items()}
+    """Read-only views of the files: nothing is read until it is used, and processes share the pages."""
+    return map_shards(part, _stem(part))
 
 
 def build_empty(part: Path, **leave_out: int) -> Any:
@@ -155,20 +130,22 @@ def build_empty(part: Path, **leave_out: int) -> Any:
 def load_mapped(part: Path) -> Any:
     """A diffusers module whose weights are views of its files, in the dtype they are stored in."""
     module, tensors = build_empty(part), map_tensors(part)
-    for name, expected in module.state_dict().items():
-        if name not in tensors:
-            raise ValueError(f"{part} lacks the tensor {name}. {_REDOWNLOAD}")
-        if tensors[name].shape != expected.shape:
-            raise ValueError(
-                f"{name} in {part} has shape {tuple(tensors[name].shape)}, but its config.json calls for "
-                f"{tuple(expected.shape)}. {_REDOWNLOAD}"
-            )
-    if extra := module.load_state_dict(tensors, strict=False, assign=True).unexpected_keys:
+    if extra := sorted(tensors.keys() - module.state_dict().keys()):
         raise ValueError(
             f"{part} has {len(extra)} tensors that diffusers {diffusers.__version__} does not use, such as {extra[0]}. "
             "Upgrade diffusers."
         )
-    return module
+    return assign_weights(module, tensors, part)
+
+
+def weights_of(model: torch.nn.Module, blocks: Sequence[torch.nn.Module], dtype: torch.dtype) -> ModelWeights:
+    """As from_pretrained does, cast to `dtype` what comes from files, and leave computed tables (RoPE's) alone."""
+    computed = {name for name, _ in model.named_buffers()} - model.state_dict().keys()
+
+    def dtype_of(name: str, stored: torch.Tensor) -> torch.dtype | None:
+        return dtype if stored.is_floating_point() and name not in computed else None
+
+    return ModelWeights(model, list(blocks), dtype_of=dtype_of)
 
 
 def load_hollow(part: Path, dtype: torch.dtype) -> Any:
@@ -180,6 +157,6 @@ def load_hollow(part: Path, dtype: torch.dtype) -> Any:
     tensors = map_tensors(part)
     for name in ("latents_mean", "latents_std"):
         if name not in tensors:
-            raise ValueError(f"{part} lacks the tensor {name}. {_REDOWNLOAD}")
+            raise ValueError(f"{part} lacks the tensor {name}. {DOWNLOAD_AGAIN}")
         setattr(module, name, tensors[name].to(dtype, copy=True))
     return module

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
-import torch
-
 from ...parallel.attention.patterns import Band, Bands, Pattern, full
 from ...parallel.group import take
+from ...parallel.layout import Layout
 from ...parallel.planner import Workload
+from ..activations import Activations
 from ..ltx_costs import ltx_workload
 
 Arguments = dict[str, Any]
@@ -39,6 +39,9 @@ KNOWN = _PER_SAMPLE | {
     "use_cross_timestep",
     "attention_kwargs",
 }
+
+_VIDEO = Activations(16.1, 17.4, 28.0, 17.0, relay_whole=4.7, own_per_timestep=13)
+_AUDIO_VIDEO = Activations(18.0, 17.2, 24.2, 18.6, relay_whole=2, own_per_timestep=19)
 
 
 def with_defaults(model: Any, arguments: Arguments) -> Arguments:
@@ -100,10 +103,11 @@ def workload(config: Any, arguments: Arguments) -> Workload:
     )
 
 
-def working_bytes(config: Any, arguments: Arguments, workers: int) -> int:
-    """One worker's activations, with a fifth to spare: so many tensors as wide as the model, for its tokens."""
-    hidden: torch.Tensor = arguments["hidden_states"]
-    # A timestep per token is spread into 15 modulation vectors, and each block adds its own tables to a copy.
-    tensors = 28 + 24 * (arguments["timestep"].numel() > len(hidden))
-    width = config.num_attention_heads * config.attention_head_dim
-    return hidden.shape[:2].numel() * width * tensors * hidden.element_size() // workers
+def activation_bytes(config: Any, arguments: Arguments, layout: Layout) -> int:
+    """The most device memory that a call takes on one rank, beside the weights."""
+    counts = _AUDIO_VIDEO if "audio_hidden_states" in arguments else _VIDEO
+    work, text_tokens = workload(config, arguments), arguments["encoder_hidden_states"].shape[1]
+    total = counts.peak_bytes(work, layout, text_tokens, arguments["timestep"].numel() > work.batch)
+    mask = arguments.get("video_self_attention_mask")
+    # The mask, the bias that is made of it, and the part of that which a ring copies.
+    return total if mask is None else total + mask.numel() * (mask.element_size() + 2 * work.element_size)

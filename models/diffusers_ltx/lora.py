@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import json
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,9 +10,10 @@ from typing import Any
 
 import diffusers
 import torch
-from safetensors import safe_open
 
-from .folder import tensor_shapes
+from ...parallel.files import FileRef
+from ...parallel.weights.checkpoint import map_safetensors, read_header
+from ...parallel.workers.resident import Job
 
 _PREFIXES = {
     "transformer": ("transformer.", "diffusion_model."),
@@ -25,7 +27,7 @@ def parts_changed_by(file: Path) -> set[str]:
     if file.suffix.lower() not in (".safetensors", ".sft"):
         raise ValueError(f"{file.name} is not a .safetensors file, which pipelines need a LoRA to be.")
     parts = set()
-    for name in tensor_shapes(file):
+    for name in read_header(file).tensors:
         part = next((part for part, prefixes in _PREFIXES.items() if name.startswith(prefixes)), None)
         if part is None or not _usual_name(name).endswith((*_FACTORS, ".alpha")):
             raise ValueError(
@@ -38,20 +40,29 @@ def parts_changed_by(file: Path) -> set[str]:
     return parts
 
 
-def apply_loras(module: Any, part: str, loras: Sequence[tuple[Path, float]]) -> None:
-    """Add adapters to `module`, a pipeline's `part`. They are further parameters: mapped weights stay shared."""
-    strengths = {}
-    for index, (file, strength) in enumerate(loras):
-        if part not in parts_changed_by(file):
-            continue
-        factors, metadata = _read(file, part, module)
-        _check_fit(file, factors, part, module)
-        name = f"lora{index}"
-        module.load_lora_adapter(factors, prefix=part, adapter_name=name, metadata=metadata, low_cpu_mem_usage=True)
-        strengths[name] = strength
+def apply_loras(job: Job, module: Any, part: str, loras: Sequence[tuple[FileRef, float]]) -> None:
+    """Give `module`, a pipeline's `part`, these adapters and no others. Those that it has already are not read again.
+
+    Adapters are further parameters, so the mapped weights stay shared and stay on the device.
+    """
+    files: dict[str, Path] = {}
+    strengths: dict[str, float] = {}
+    for ref, strength in loras:
+        file = job.locate(ref)
+        if part in parts_changed_by(file):
+            name = "lora_" + hashlib.sha256(json.dumps(ref).encode()).hexdigest()[:16]
+            files[name], strengths[name] = file, strengths.get(name, 0.0) + strength
+    present = set(getattr(module, "peft_config", ()))
+    if unwanted := present - files.keys():
+        module.delete_adapters(sorted(unwanted))
+    for name, file in files.items():
+        if name not in present:
+            factors, metadata = _read(file, part, module)
+            _check_fit(file, factors, part, module)
+            module.load_lora_adapter(factors, prefix=part, adapter_name=name, metadata=metadata, low_cpu_mem_usage=True)
     if strengths:
         module.set_adapters(list(strengths), list(strengths.values()))
-        module.eval().requires_grad_(False)
+    module.eval().requires_grad_(False)
 
 
 def _usual_name(name: str) -> str:
@@ -59,10 +70,9 @@ def _usual_name(name: str) -> str:
 
 
 def _read(file: Path, part: str, module: Any) -> tuple[dict[str, torch.Tensor], dict[str, Any] | None]:
-    with safe_open(file, "pt") as opened:
-        names = [name for name in opened.offset_keys() if name.startswith(_PREFIXES[part])]
-        tensors = {_usual_name(name): opened.get_tensor(name) for name in names}
-        metadata = (opened.metadata() or {}).get("lora_adapter_metadata")
+    stored = map_safetensors(file)
+    tensors = {_usual_name(name): tensor for name, tensor in stored.items() if name.startswith(_PREFIXES[part])}
+    metadata = (read_header(file).metadata or {}).get("lora_adapter_metadata")
 
     # ComfyUI's trainers store a scale of alpha / rank beside the factors, which diffusers' LTX loaders refuse.
     for name in [name for name in tensors if name.endswith(".alpha")]:

@@ -92,11 +92,11 @@ class LtxPipeline:
     def refine(self, latents: Latents, settings: Settings, progress: Progress = no_progress) -> Latents:
         self._check_origin(latents.prompt)
         settings = self._resolve_second(latents.settings, settings)
-        if self._recipe is recipe.FULL and not settings.loras:
+        if not self._recipe.sigmas and not settings.loras:
             logger.warning(
                 "%s is not distilled, so its second stage needs the model's distilled LoRA.", self._path.name
             )
-        arguments = recipe.SECOND_STAGE.arguments(settings)
+        arguments = recipe.second_stage(self.family).arguments(settings)
         arguments |= {
             "latents": self.components.upsample(latents.video),
             "audio_latents": latents.audio,

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,7 @@ class Recipe:
 
     defaults: Settings
     sigmas: tuple[float, ...] = ()
+    family_arguments: Mapping[str, Any] = field(default_factory=dict)
 
     def resolve(self, settings: Settings) -> Settings:
         """Fill in the defaults, and refuse what the model cannot take."""
@@ -58,6 +60,7 @@ class Recipe:
             "frame_rate": settings.frame_rate,
             "num_inference_steps": settings.steps,
             "guidance_scale": settings.guidance,
+            **self.family_arguments,
         }
         if settings.audio_guidance is None:
             return arguments
@@ -84,9 +87,20 @@ DISTILLED = _distilled(DISTILLED_SIGMA_VALUES)
 SECOND_STAGE = _distilled(STAGE_2_DISTILLED_SIGMA_VALUES)
 
 
+# diffusers' defaults are those of LTX-2.3 and 2.5.
+_FAMILY_ARGUMENTS = {"LTX-2.0": {"use_cross_timestep": False, "spatio_temporal_guidance_blocks": [29]}}
+
+
 def for_model(family: str, schedule: dict[str, Any]) -> Recipe:
-    """Distilled checkpoints ship a scheduler that takes its sigmas as given."""
-    return VIDEO if family == "LTX-Video" else FULL if schedule.get("use_dynamic_shifting") else DISTILLED
+    """The first stage's recipe. Distilled checkpoints ship a scheduler that takes its sigmas as given."""
+    if family == "LTX-Video":
+        return VIDEO
+    recipe = FULL if schedule.get("use_dynamic_shifting") else DISTILLED
+    return replace(recipe, family_arguments=_FAMILY_ARGUMENTS.get(family, {}))
+
+
+def second_stage(family: str) -> Recipe:
+    return replace(SECOND_STAGE, family_arguments=_FAMILY_ARGUMENTS.get(family, {}))
 
 
 def frames_from(least: int) -> int:

@@ -6,8 +6,8 @@ Each is mapped from its files for one call and leaves the device with it, so all
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ import torch
 
 from ...parallel.files import FileRef, child
 from ...parallel.workers.resident import Job, Resident
-from .weights import ModelWeights
+from ..runner import streamed
 
 
 def on_first_rank(method: Callable[..., Any]) -> Callable[..., Any]:
@@ -52,7 +52,7 @@ class SmallParts(Resident):
         del pipe, layers
         if has_connectors:
             connectors = self._load(job, "connectors")
-            apply_loras(connectors, "connectors", [(job.locate(file), strength) for file, strength in loras])
+            apply_loras(job, connectors, "connectors", loras)
             blocks = [*connectors.video_connector.transformer_blocks, *connectors.audio_connector.transformer_blocks]
             with self._streamed(job, connectors, blocks, room):
                 video, audio, mask = connectors(hidden, mask, padding_side="left")
@@ -79,15 +79,10 @@ class SmallParts(Resident):
         vae, vocoder = (self._load(job, name).to(job.device).float() for name in ("audio_vae", "vocoder"))
         return vocoder(vae.decode(latents.to(job.device).float()).sample)[0], vocoder.config.output_sampling_rate
 
-    @contextmanager
-    def _streamed(self, job: Job, model: Any, blocks: list[Any], room: int) -> Iterator[None]:
-        """Streaming moves each layer once, as loading would, and a 24 GB encoder then fits any card."""
-        weights = ModelWeights(job, model, blocks, "stream", self._dtype)
-        try:
-            with weights.running(job, room):
-                yield
-        finally:
-            weights.offload()
+    def _streamed(self, job: Job, model: Any, blocks: list[Any], room: int) -> AbstractContextManager[None]:
+        from .folder import weights_of
+
+        return streamed(job, weights_of(model, blocks, self._dtype), room)
 
     def _locate(self, job: Job, name: str) -> Path:
         return job.locate(child(self._folder, name))

@@ -9,15 +9,20 @@ from typing import Any
 import diffusers
 import transformers
 
+from .folder import map_tensors
+
 
 def load_text_pipeline(encoder_part: Path, tokenizer_part: Path) -> tuple[Any, list[Any]]:
     """A diffusers pipeline that can only `encode_prompt`, with its weights mapped, and the encoder's layers."""
     transformers.utils.logging.disable_progress_bar()
     config = transformers.AutoConfig.from_pretrained(encoder_part, trust_remote_code=False)
     is_t5 = config.model_type == "t5"
-    loader = transformers.T5EncoderModel if is_t5 else transformers.AutoModelForImageTextToText
+    loader = transformers.T5EncoderModel if is_t5 else transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(config)]
+    # Given tensors in the dtype that it is asked for, transformers renames them as it must, and copies none.
+    tensors = map_tensors(encoder_part)
+    stored_dtype = max(tensors.values(), key=lambda tensor: tensor.numel()).dtype
     encoder, loading = loader.from_pretrained(
-        encoder_part, config=config, dtype="auto", use_safetensors=True, output_loading_info=True
+        None, config=config, state_dict=tensors, dtype=stored_dtype, output_loading_info=True
     )
     if loading["missing_keys"]:  # transformers would fill them with random numbers
         raise ValueError(f"{encoder_part} lacks the tensor {min(loading['missing_keys'])}. Download it again.")

@@ -14,10 +14,11 @@ from diffusers.models.transformers.transformer_ltx2 import AudioVisualModelOutpu
 
 from ...parallel.files import FileRef
 from ...parallel.group import take
+from ...parallel.layout import Layout
 from ...parallel.workers.placement import Placement
-from ...parallel.workers.remote import Remote
 from ...parallel.workers.reuse import Reused
 from ..pipeline import Lora
+from ..remote import RemoteModel
 from . import inputs
 from .folder import build_empty, count_parameters
 
@@ -37,12 +38,8 @@ class RemoteTransformer(torch.nn.Module):
         self._anchor = torch.nn.Parameter(torch.empty(0, dtype=dtype), requires_grad=False)
         self.dtype = dtype
         self.loras: Sequence[Lora] = ()
-        self.remote = Remote(
-            placement,
-            "models.diffusers_ltx.resident:Transformer",
-            {"part": part, "dtype": dtype},
-            count_parameters(path) * dtype.itemsize,
-        )
+        source, weight_bytes = {"part": part, "dtype": dtype}, count_parameters(path) * dtype.itemsize
+        self.remote = RemoteModel(placement, "models.diffusers_ltx.adapter:LtxAdapter", source, weight_bytes)
 
     @property
     def device(self) -> torch.device:
@@ -62,9 +59,9 @@ class RemoteTransformer(torch.nn.Module):
         if unknown := [name for name, value in arguments.items() if name not in inputs.KNOWN and value is not None]:
             raise ValueError(f"Splitreel does not know how to split {', '.join(unknown)}. Update Splitreel.")
         hidden = arguments["hidden_states"]
-        working_bytes = inputs.working_bytes(self.config, arguments, self.remote.size)
-        message = {"arguments": _for_sending(arguments), "loras": [(lora.file, lora.strength) for lora in self.loras]}
-        pieces = [piece for piece in self.remote.call("forward", message, working_bytes=working_bytes) if piece]
+        working_bytes = inputs.activation_bytes(self.config, arguments, Layout())  # one worker may get all the work
+        loras = [(lora.file, lora.strength) for lora in self.loras]
+        pieces = self.remote.forward(_for_sending(arguments), working_bytes, loras, lora_version=loras or None)
 
         video = hidden.new_empty((*hidden.shape[:2], pieces[0]["video"].shape[2]), dtype=self.dtype)
         for piece in pieces:

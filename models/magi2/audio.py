@@ -9,9 +9,7 @@ from diffusers.models.autoencoders.autoencoder_oobleck import OobleckDecoder
 from scipy import signal
 from torch import Tensor, nn
 
-from ...parallel.weights.mapped import map_safetensors
-from .checkpoint import assign_weights, check_tensors
-from .config import read_json
+from ...parallel.weights.checkpoint import assign_weights, map_safetensors, read_json
 
 SAMPLE_RATE = 44100
 _PREFIX = "pretransform.model.decoder."
@@ -40,8 +38,7 @@ def load_audio_decoder(folder: Path) -> nn.Module:
         for name, tensor in map_safetensors(path).items()
         if name.startswith(_PREFIX)
     }
-    check_tensors(path, decoder.state_dict(), tensors)
-    return assign_weights(decoder, tensors)
+    return assign_weights(decoder, tensors, path)
 
 
 def _rename(name: str, num_blocks: int) -> str:

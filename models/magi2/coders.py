@@ -11,8 +11,9 @@ from torch import Tensor
 
 from ...parallel.decode.tiles import run_tiles
 from ...parallel.files import FileRef
-from ...parallel.weights.blocks import BlockWeights
+from ...parallel.weights.inventory import ModelWeights
 from ...parallel.workers.resident import Job, Resident
+from ..runner import streamed
 from .config import read_config
 from .footprint import ENCODER_BYTES, compute_dtype, decoder_footprint
 from .latents import grid_of, unwhiten
@@ -38,8 +39,7 @@ class CodersResident(Resident):
         tokenizer = load_tokenizer(folder)
         tokens = [tokenize(tokenizer, text) for text in texts]
         model = load_text_model(folder, read_config(self._folder).preview.text_channels)
-        # Each weight is used once, so streaming is as quick as loading, and needs room for two layers of the 62.
-        with BlockWeights(job, model.layers, "stream", dtype_of=lambda name, weight: dtype).running(job):
+        with streamed(job, ModelWeights(model.layers, list(model.layers), dtype_of=lambda name, stored: dtype)):
             encoded = encode_tokens(model, [ids for ids, _, _ in tokens], job.device, dtype)
         return [
             {"features": rows, "marker": rows[marked].mean(0) if marked else rows.new_zeros(rows.shape[1]), "length": n}

@@ -8,6 +8,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
+from ...parallel.weights.checkpoint import read_json
+
 Settings = TypeVar("Settings", "PreviewConfig", "RefinerConfig", "Window", "Sampling")
 
 TRAINING_STEPS = 1000
@@ -194,19 +196,6 @@ _FIXED = {
     f"{_ATTENTION}.window.level": "block",
     f"{_ATTENTION}.window.block_mode": "grid",
 }
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    """A JSON object from a checkpoint folder, or a ValueError that names the file."""
-    try:
-        content = json.loads(path.read_text(encoding="utf-8-sig"))
-    except FileNotFoundError:
-        raise ValueError(f"{path} is missing. Download it again from the MAGI-2 release.") from None
-    except ValueError as error:
-        raise ValueError(f"{path} is not valid JSON ({error}). Download it again.") from None
-    if not isinstance(content, dict):
-        raise ValueError(f"{path} must hold a JSON object. Download it again.")
-    return content
 
 
 def read_config(folder: Path) -> Config:

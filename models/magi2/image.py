@@ -9,7 +9,7 @@ from diffusers import AutoencoderKLWan
 from PIL import Image
 from torch import Tensor, nn
 
-from .checkpoint import assign_weights, check_tensors, read_pickle
+from ...parallel.weights.checkpoint import assign_weights, map_pickle
 from .latents import whiten
 
 # Wan's names to diffusers', applied in order.
@@ -56,7 +56,7 @@ def fit_image(image: Image.Image, width: int, height: int) -> Tensor:
 def load_image_encoder(folder: Path) -> nn.Module:
     """The encoding half of the VAE in `vae/`, checked."""
     path = folder / "Wan2.2_VAE.pth"
-    stored = read_pickle(path)
+    stored = map_pickle(path)
     tensors = {_rename(name): tensor for name, tensor in stored.items() if name.startswith(("encoder.", "conv1."))}
     first = tensors.get("encoder.conv_in.weight")
     with torch.device("meta"):
@@ -70,8 +70,7 @@ def load_image_encoder(folder: Path) -> nn.Module:
             scale_factor_spatial=16,
         )
     vae.decoder = vae.post_quant_conv = None
-    check_tensors(path, vae.state_dict(), tensors)
-    return assign_weights(vae, tensors)
+    return assign_weights(vae, tensors, path)
 
 
 def encode_image(vae: AutoencoderKLWan, pixels: Tensor) -> Tensor:

@@ -1,7 +1,4 @@
-"""For one call of a transformer: the layout that the workers will take, and the memory that it needs.
-
-The caller asks before anything is loaded and the workers ask at every call, so both come here.
-"""
+"""Before anything is loaded: the layout that a call of a transformer can expect, and the memory that it needs."""
 
 import math
 from collections.abc import Sequence

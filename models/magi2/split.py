@@ -79,7 +79,7 @@ def join_velocities(
     With at most two branches, either one group makes all passes or each group makes one, so this order is the
     branches' own.
     """
-    parts = [passes[index] for index in range(len(results[0])) for passes in results if passes]
+    parts = [passes[index] for index in range(len(results[0])) for passes in results]
     video, audio = (torch.cat(rows) for rows in zip(*parts, strict=True))
     video, audio = (rows.unflatten(0, (branches, len(rows) // branches)) for rows in (video, audio))
     if order is not None:

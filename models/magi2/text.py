@@ -10,8 +10,7 @@ from tokenizers import Regex, pre_tokenizers
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
-from .checkpoint import assign_weights, check_tensors, map_shards
-from .config import read_json
+from ...parallel.weights.checkpoint import assign_weights, map_shards, read_json
 from .prompts import IMAGE_MARKER
 
 MAX_TOKENS = 7000
@@ -68,12 +67,10 @@ def load_text_model(folder: Path, width: int) -> Any:
     with init_empty_weights(include_buffers=False):
         model = Qwen3_5TextModel(config)
     model.norm = nn.Identity()
-    expected = model.state_dict()
     # A vision-language checkpoint has more than the language model in it.
-    named = {key.removeprefix("model.").removeprefix("language_model."): t for key, t in map_shards(folder).items()}
-    tensors = {name: tensor for name, tensor in named.items() if name in expected}
-    check_tensors(folder, expected, tensors)
-    return assign_weights(model, tensors)
+    stored = map_shards(folder, "model")
+    tensors = {name.removeprefix("model.").removeprefix("language_model."): tensor for name, tensor in stored.items()}
+    return assign_weights(model, tensors, folder)
 
 
 def encode_tokens(model: Any, texts: Sequence[Tensor], device: torch.device, dtype: torch.dtype) -> list[Tensor]:

@@ -11,8 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from .checkpoint import assign_weights, check_tensors, read_pickle
-from .config import read_json
+from ...parallel.weights.checkpoint import assign_weights, map_pickle, read_json
 from .latents import FRAMES_PER_LATENT
 
 SLICE_ELEMENTS = 1 << 28
@@ -177,13 +176,8 @@ def load_turbo(folder: Path) -> TurboDecoder:
     with torch.device("meta"):
         decoder = TurboDecoder(read_turbo_config(folder))
     path = folder / "checkpoint.ckpt"
-    content = read_pickle(path)
+    content = map_pickle(path)
     stored = content.get("ema_state_dict", content.get("state_dict", content))
     named = {name.removeprefix("module."): tensor for name, tensor in stored.items()}
-    tensors = {
-        name.removeprefix("decoder."): tensor
-        for name, tensor in named.items()
-        if name.startswith("decoder.") and "aligned_feature_projection_heads" not in name
-    }
-    check_tensors(path, decoder.state_dict(), tensors)
-    return assign_weights(decoder, tensors)
+    tensors = {name.removeprefix("decoder."): tensor for name, tensor in named.items() if name.startswith("decoder.")}
+    return assign_weights(decoder, tensors, path)

@@ -10,7 +10,6 @@ at most five calls for each of 18 shapes, and each key is copied 25 times where 
 from collections import defaultdict
 from dataclasses import dataclass, replace
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -51,15 +50,15 @@ def plan_lines(grid: Grid, window: Window, queries: range, keys: range) -> list[
     query_starts, query_counts = _clip_blocks(grid, window, queries)
     key_starts, key_counts = _clip_blocks(grid, window, keys)
     shapes = defaultdict(list)
-    for time, row in np.argwhere(query_counts.sum(2)):
+    for time, row in query_counts.sum(2).nonzero().tolist():
         near = _around(time, window.frame_radius), _around(row, window.row_radius)
-        starts, counts = (np.moveaxis(blocks[near], 2, 0) for blocks in (key_starts, key_counts))
+        starts, counts = (blocks[near].movedim(2, 0) for blocks in (key_starts, key_counts))
         shape = tuple(query_counts[time, row].tolist()), tuple(counts.sum((1, 2)).tolist())
         shapes[shape].append((_join_runs(query_starts[time, row], query_counts[time, row]), _join_runs(starts, counts)))
     plan = []
     for shape, lines in shapes.items():
         if strips := _strips(*shape, window.column_radius):
-            query_index, key_index = (torch.from_numpy(np.stack(part, axis=1)) for part in zip(*lines, strict=True))
+            query_index, key_index = (torch.stack(part, 1) for part in zip(*lines, strict=True))
             plan.append(Lines(query_index, key_index, strips))
     return plan
 
@@ -77,25 +76,25 @@ def _sides(window: Window) -> Grid:
     return window.block_frames, window.block_side, window.block_side
 
 
-def _block_sizes(grid: Grid, window: Window) -> list[np.ndarray]:
-    return [np.bincount(np.arange(length) // side) for length, side in zip(grid, _sides(window), strict=True)]
+def _block_sizes(grid: Grid, window: Window) -> list[Tensor]:
+    return [torch.bincount(torch.arange(length) // side) for length, side in zip(grid, _sides(window), strict=True)]
 
 
 def _around(index: int, radius: int) -> slice:
     return slice(max(index - radius, 0), index + radius + 1)
 
 
-def _clip_blocks(grid: Grid, window: Window, run: range) -> tuple[np.ndarray, np.ndarray]:
+def _clip_blocks(grid: Grid, window: Window, run: range) -> tuple[Tensor, Tensor]:
     """Where each block starts within `run`, and how many of its tokens are in it: two [time, row, column] arrays."""
-    sizes = np.einsum("t,r,c->trc", *_block_sizes(grid, window))
-    ends = sizes.cumsum().reshape(sizes.shape)
-    starts, stops = (np.clip(edges, run.start, run.stop) - run.start for edges in (ends - sizes, ends))
+    sizes = torch.einsum("t,r,c->trc", *_block_sizes(grid, window))
+    ends = sizes.flatten().cumsum(0).reshape(sizes.shape)
+    starts, stops = (edges.clamp(run.start, run.stop) - run.start for edges in (ends - sizes, ends))
     return starts, stops - starts
 
 
-def _join_runs(starts: np.ndarray, counts: np.ndarray) -> np.ndarray:
+def _join_runs(starts: Tensor, counts: Tensor) -> Tensor:
     starts, counts = starts.ravel(), counts.ravel()
-    return (np.repeat(starts - (counts.cumsum() - counts), counts) + np.arange(counts.sum())).astype(np.int32)
+    return ((starts - (counts.cumsum(0) - counts)).repeat_interleave(counts) + torch.arange(int(counts.sum()))).int()
 
 
 def _strips(query_counts: tuple[int, ...], key_counts: tuple[int, ...], radius: int) -> tuple[Strip, ...]:

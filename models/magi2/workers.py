@@ -18,6 +18,7 @@ from ...parallel.workers.messages import map_leaves
 from ...parallel.workers.placement import Placement
 from ...parallel.workers.remote import Remote
 from ...parallel.workers.reuse import Reused
+from ..remote import RemoteModel
 from .config import Config
 from .footprint import ENCODER_BYTES, decoder_footprint, preview_footprint, refiner_footprint
 from .latents import grid_of
@@ -36,8 +37,8 @@ _GPU = torch.device("cuda")
 class Workers:
     def __init__(self, folder: FileRef, config: Config, placement: Placement) -> None:
         self.placement, self._config = placement, config
-        self.preview = Remote(placement, "models.magi2.denoisers:PreviewResident", folder)
-        self.refiner = Remote(placement, "models.magi2.denoisers:RefinerResident", folder)
+        self.preview = RemoteModel(placement, "models.magi2.denoisers:PreviewAdapter", folder)
+        self.refiner = RemoteModel(placement, "models.magi2.denoisers:RefinerAdapter", folder)
         self.coders = Remote(placement, "models.magi2.coders:CodersResident", folder, weight_bytes=0)
         self._spread = Layout(ulysses=self.preview.size)
 
@@ -67,7 +68,7 @@ class Workers:
         arguments = {"video": video, "audio": audio, "conditioning": map_leaves(conditioning, Reused)}
         branches, grid = len(conditioning["texts"]), grid_of(video)
         needs = preview_footprint(self._config.preview, branches * math.prod(grid), self._spread, _GPU)
-        results = self.preview.call("predict", arguments | {"timestep": timestep}, working_bytes=needs.working)
+        results = self.preview.forward(arguments | {"timestep": timestep}, needs.working)
         return join_velocities(results, branches, grid)
 
     def predict_refiner(self, texts: Sequence[Tensor], latents: Sequence[Tensor], timestep: int = 0) -> list[Tensor]:
@@ -76,7 +77,7 @@ class Workers:
         audio = latents[1][0] if len(latents) > 1 else video.new_empty(0, self._config.refiner.audio_channels)
         arguments, grid = {"video": video, "audio": audio, "texts": list(map(Reused, texts))}, grid_of(video)
         needs = refiner_footprint(self._config.refiner, grid, 0, self._spread, _GPU)
-        results = self.refiner.call("predict", arguments, working_bytes=needs.working)
+        results = self.refiner.forward(arguments, needs.working)
         order = block_order(grid, self._config.refiner.window)
         return join_velocities(results, len(texts), grid, order)[: len(latents)]
 

@@ -21,7 +21,6 @@ from ..workers.resident import Job
 from .layers import Layers
 from .shares import Box, Shares
 from .tiles import DoesNotFit
-from .workspace import trim_heap
 
 # What a rank may say in a roll call. One that is about to exchange gives the number of frames times channels.
 _DONE, _IDLE, _OUT_OF_MEMORY = -1, -2, -3
@@ -92,7 +91,7 @@ class Borders:
         if volume is None:  # a decoder that streams through time may have no frame ready yet
             return None
         if volume.is_cpu:  # the holes that the last level left in the heap are too small for this one's tensors
-            trim_heap()
+            memory.trim_heap()
         before, after = (self._shares.levels[index].scale for index in (level - 1, level))
         has = self._shares.held(self._rank, level - 1).scaled(after[0] // before[0], after[1] // before[1])
         needs, dims = self._shares.held(self._rank, level), self._layers.dims

@@ -8,17 +8,29 @@ import torch
 from torch import nn
 
 from .. import memory
+from ..weights.inventory import ModelWeights
+from ..weights.manager import WeightManager
 from ..workers.resident import Job, Resident
 
 
 class DecoderResident(Resident):
     """Holds `decoder`, whose weights should be mapped from a file or a message: then offloading copies nothing."""
 
-    def hold(self, decoder: nn.Module, dtype: torch.dtype) -> None:
+    def hold(self, job: Job, decoder: nn.Module, dtype: torch.dtype) -> None:
         self.decoder: Any = decoder.eval().requires_grad_(False)
-        self.weights = decoder.state_dict()
-        self._dtype, self._device = dtype, torch.device("cpu")
-        self._arrived = False
+        weights = ModelWeights(decoder, dtype_of=lambda _, stored: dtype if stored.is_floating_point() else None)
+        self.weights = WeightManager(job.group, weights)
+
+    @property
+    def held_bytes(self) -> int:
+        return self.weights.held_bytes
+
+    @property
+    def missing_bytes(self) -> int:
+        return self.weights.budget(0).whole - self.held_bytes
+
+    def offload(self, num_bytes: int | None = None) -> None:
+        self.weights.evict(num_bytes)
 
     def rest(self, job: Job) -> int:
         """Hand unused memory back, and say how many bytes this worker still holds."""
@@ -27,14 +39,5 @@ class DecoderResident(Resident):
 
     def arrive(self, job: Job, working_bytes: int) -> None:
         """Bring the weights to the device, with room to work. Needs no other rank."""
-        arriving = 0 if self._arrived else sum(tensor.numel() for tensor in self.weights.values())
-        job.make_room(arriving * self._dtype.itemsize + working_bytes)
-        if not self._arrived:
-            self.decoder.to(job.device, self._dtype)
-        self._device, self._arrived = job.device, True
-
-    def offload(self) -> None:
-        self.decoder.load_state_dict(self.weights, assign=True)
-        self._arrived = False
-        if self._device.type == "cuda":
-            memory.give_back(self._device)
+        job.make_room(self.missing_bytes + working_bytes)
+        self.weights.place(job.room(self.held_bytes))

@@ -7,7 +7,6 @@ version no longer has costs only memory.
 
 from __future__ import annotations
 
-import ctypes
 import math
 import sys
 from collections.abc import Iterator, Sequence
@@ -47,9 +46,3 @@ def shrunk(load: float, *sizes: tuple[Any, str]) -> Iterator[None]:
             if hasattr(module, name):
                 stack.enter_context(replaced(module, name, getattr(module, name) >> halvings))
         yield
-
-
-def trim_heap() -> None:
-    """Return the host's freed memory to the system, without the pause of a garbage collection."""
-    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
-        trim(0)

@@ -1,1 +1,1 @@
-"""Weights that a worker does not keep whole: shards and streams."""
+"""Weights as a budget: keep on the device what fits, and fetch the rest from peers or from the host."""

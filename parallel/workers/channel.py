@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import os
 import queue
 import secrets
@@ -72,7 +73,7 @@ class Channel:
                 memory = torch.from_file(f"/proc/self/fd/{fds[0]}", shared=False, size=size, dtype=torch.uint8)
             else:
                 memory = torch.empty(size, dtype=torch.uint8, device="cpu")
-                self._read(memory.numpy())
+                self._read((ctypes.c_ubyte * size).from_address(memory.data_ptr()))
             return unpack(header, memory)
         finally:
             for fd in fds:
@@ -86,7 +87,7 @@ class Channel:
         self.socket.close()
 
     def _read(self, buffer: Any) -> Any:
-        view = memoryview(buffer)
+        view = memoryview(buffer).cast("B")
         while len(view):
             count = self.socket.recv_into(view)
             if count == 0:

@@ -9,9 +9,10 @@ from collections import Counter, deque
 from typing import Any
 
 from ..errors import WorkerError
+from ..links import usable_backends
 from .host import current_host
 from .member import MAIN_HOST
-from .placement import Team
+from .placement import Placement, Team
 from .pool import Pool
 from .reuse import Ledger
 
@@ -32,34 +33,42 @@ class Crew:
         self.seconds = self.wait_seconds = 0.0  # over all calls: the slowest rank's time, and the mean wait
         self.starts = self.loads = self.calls = 0
         self.recent_costs: deque[list[dict[str, Any]]] = deque(maxlen=256)  # by call, then by rank
-        self._allow_nccl = True
+        self._backends: list[str] | None = None  # from the one that last worked on
 
     @property
     def live_pool(self) -> Pool | None:
         pool = self.pool
         return pool if pool is not None and pool.failure is None else None
 
-    def on_device(self, key: str) -> bool:
-        """Whether every worker still holds this resident on its device."""
+    def missing_bytes(self, key: str, gpu: int | None) -> int | None:
+        """The weights of a resident that its workers on a device have yet to bring there; None if it is not loaded."""
         pool = self.live_pool
-        return pool is not None and key in pool.residents and not any(key in m.offloaded for m in pool.members)
+        if pool is None or key not in pool.residents:
+            return None
+        local = zip(pool.members, self.team.local, strict=False)
+        return sum(member.missing_bytes.get(key, 0) for member, device in local if device.gpu == gpu)
 
     def ready_pool(self) -> Pool:
-        """The pool, started if need be. Hold `turn`."""
+        """The pool, started if need be, on the first backend that passes the start-up check. Hold `turn`."""
         if pool := self.live_pool:
             return pool
         self.ledgers.clear()
-        self.starts += 1
-        logger.info("Splitreel: starting %d worker(s) on %s", self.team.size, self.team)
-        pool = self.pool = Pool(self.team, self.note, self.record_error)
-        try:
-            pool.start(self._allow_nccl)
-        except WorkerError as error:
-            if pool.backend != "nccl":
-                raise
-            self._allow_nccl = False
-            self.note("backend", f"NCCL failed its start-up check, so data goes through host memory ({error.cause})")
-            return self.ready_pool()
+        backends, cause = self._backends or usable_backends(), ""
+        while True:
+            self.starts += 1
+            logger.info("Splitreel: starting %d worker(s) on %s", self.team.size, self.team)
+            pool = self.pool = Pool(self.team, self.note, self.record_error)
+            try:
+                pool.start(backends[0])
+                break
+            except WorkerError as error:
+                if pool.was_stopped or not pool.backend.startswith("nccl"):
+                    raise
+                backends, cause = backends[1:], error.cause
+        if cause:
+            self._backends = backends
+            remedy = "data goes through host memory" if backends[0] == "gloo" else "it runs with NCCL_P2P_DISABLE=1"
+            self.note("backend", f"NCCL failed its start-up check, so {remedy} ({cause})")
         return pool
 
     def note(self, topic: str, text: str) -> None:
@@ -68,8 +77,18 @@ class Crew:
             logger.info("Splitreel %s: %s", topic, text)
         current_host().note(topic, text)
 
+    def tell_of(self, placement: Placement) -> None:
+        """Warn, once, if `placement` gets fewer workers than it seems to ask for."""
+        notice = placement.notice()
+        if notice and self.notes.get("devices") != notice:
+            self.notes["devices"] = notice
+            logger.warning("Splitreel: %s.", notice)
+
     def record_error(self, error: WorkerError) -> None:
         self.last_error, self.last_error_at = str(error), time.time()
+
+    def forget_error(self) -> None:
+        self.last_error, self.last_error_at = "", 0.0
 
     def record_call(self, costs: list[dict[str, Any]]) -> None:
         self.recent_costs.append(costs)

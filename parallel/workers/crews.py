@@ -53,6 +53,7 @@ def turn_of(crew: Crew) -> Iterator[None]:
 def running(placement: Placement) -> Iterator[Crew]:
     """Start the workers now, and stop them when the last such block ends."""
     crew = crew_for(placement.team())
+    crew.tell_of(placement)
     crew.add_user("", 1)
     try:
         with turn_of(crew):

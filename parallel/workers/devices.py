@@ -11,10 +11,13 @@ from dataclasses import dataclass
 
 import torch
 
+from .. import nvml
+
 MAX_WORKERS = 64
 # Each worker costs a few hundred megabytes before it holds any weights, so sharing has a limit.
 _MAX_PER_GPU = 4
 _MIN_CPU_LIMIT = 8
+_SHOW_ALL_ON_WINDOWS = "On Windows, ComfyUI sees every GPU only with --cuda-device all --disable-pinned-memory"
 _FORMS = 'Use "auto", a list of GPUs such as "0,2", "cpu:N" or "cluster:NAME".'
 
 
@@ -54,6 +57,14 @@ def parse_devices(text: str, num_gpus: int | None = None) -> tuple[Device, ...]:
     return tuple(Device(gpu) for gpu in gpus)
 
 
+def hidden_gpus_notice(text: str) -> str | None:
+    """What to say when "auto" gets one GPU of several, because ComfyUI hides the others on Windows."""
+    if sys.platform != "win32" or _tidy(text).removesuffix(",") not in ("auto", "") or torch.cuda.device_count() != 1:
+        return None
+    installed = nvml.num_gpus() or 1
+    return f"Only 1 of {installed} GPUs is visible. {_SHOW_ALL_ON_WINDOWS}" if installed > 1 else None
+
+
 def num_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
@@ -88,7 +99,7 @@ def _visible_gpus(count: int) -> str:
         return 'no GPU is visible. Use "auto", or "cpu:2" for two CPU workers.'
     advice = f'only {"GPU 0 is" if count == 1 else f"GPUs 0 to {count - 1} are"} visible. Use "auto" or those numbers.'
     if sys.platform == "win32":
-        return f"{advice} On Windows, ComfyUI sees every GPU only with --cuda-device all --disable-pinned-memory."
+        return f"{advice} {_SHOW_ALL_ON_WINDOWS}."
     if "CUDA_VISIBLE_DEVICES" in os.environ:
         return f"{advice} CUDA_VISIBLE_DEVICES, which --cuda-device sets, is {os.environ['CUDA_VISIBLE_DEVICES']}."
     return advice

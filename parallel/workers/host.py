@@ -7,6 +7,9 @@ from pathlib import Path
 
 
 class Host:
+    # How a user can tell whether a fault lies in the splitting.
+    how_to_isolate = "use a single device to see whether the job runs there"
+
     def check_interrupt(self) -> None:
         """Raise to cancel the running job. Called twenty times a second while waiting for workers."""
 

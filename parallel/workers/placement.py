@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from .. import links
 from ..attention.chooser import KERNEL_NAMES
 from ..layout import LAYOUT_NAMES, Layout
+from ..weights.budget import WEIGHT_MODES
 from .clusters import Cluster, read_cluster
-from .devices import Device, cluster_name, parse_devices
+from .devices import Device, cluster_name, hidden_gpus_notice, parse_devices
 from .host import current_host
-
-WEIGHT_MODES = ("auto", "replicate", "shard", "stream")
 
 
 @dataclass(frozen=True)
@@ -53,6 +53,21 @@ class Placement:
         self.team()
 
     def team(self) -> Team:
+        """The workers that `devices` asks for, or the first of them alone where torch cannot link them."""
+        team = self._asked_for()
+        if team.size == 1 or (obstacle := links.why_unlinkable()) is None:
+            return team
+        if team.cluster:
+            raise ValueError(f"This host cannot join a cluster: {obstacle}. Install another build of torch.")
+        return Team(team.local[:1])
+
+    def notice(self) -> str | None:
+        """Why there are fewer workers than the user would expect, and the fix."""
+        if self.team() != self._asked_for():
+            return f"Only one worker runs, because {links.why_unlinkable()}. Install another build of torch"
+        return hidden_gpus_notice(self.devices)
+
+    def _asked_for(self) -> Team:
         name = cluster_name(self.devices)
         if name is None:
             return Team(parse_devices(self.devices))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import os
 import socket
 import threading
 import time
@@ -39,8 +38,9 @@ class Pool:
         self.deadlines = Deadlines()
         # Only copies are raised: a traceback here would keep the caller's tensors alive.
         self.failure: WorkerError | None = None
-        self.backend = ""
+        self.backend = ""  # known once all workers have reported
         self.ready = False
+        self.was_stopped = False  # on purpose, and not for a fault
         self.residents: list[str] = []
         self._run: Run | None = None
         self._numbers = itertools.count()
@@ -53,14 +53,15 @@ class Pool:
         run = self._run
         return self.failure is None and (not self.ready or (run is not None and not run.finished))
 
-    def start(self, allow_nccl: bool = True) -> None:
+    def start(self, backend: str) -> None:
+        """`backend` is one of `usable_backends()`. It gives way to gloo unless every worker has a GPU of its own."""
         try:
             muster(self.team, self.members, self.deadlines, self._poll)
             for member in self.members:
                 member.excuse_silence()
                 threading.Thread(target=self._read, args=(member,), name="splitreel-read", daemon=True).start()
             threading.Thread(target=self._watch, name="splitreel-watch", daemon=True).start()
-            self._join(allow_nccl)
+            self._join(backend)
         except BaseException as error:
             self.end(error.copy() if isinstance(error, WorkerError) else None)
             raise
@@ -127,6 +128,7 @@ class Pool:
         with self._changed:
             if self.failure is None:
                 self.failure = failure or WorkerError("workers", "they were stopped", "Run again to start new ones.")
+                self.was_stopped = failure is None
                 if failure:
                     self._on_failure(failure)
             for member in self.members:
@@ -137,20 +139,14 @@ class Pool:
         for member in self.members:
             member.reap()
 
-    def _join(self, allow_nccl: bool) -> None:
+    def _join(self, backend: str) -> None:
         address = self.team.cluster.address if self.team.cluster else "127.0.0.1"
         seats = [(member.host, member.device) for member in self.members]
-        # NCCL refuses two ranks on one GPU, and Windows builds of torch lack it.
+        # NCCL refuses two ranks on one GPU. Further hosts have only now said which devices they use.
         own_gpus = len(set(seats)) == len(seats) > 1 and all(device.startswith("cuda") for _, device in seats)
-        wanted = os.environ.get("SPLITREEL_BACKEND", "").lower() != "gloo"
-        self.backend = "nccl" if allow_nccl and wanted and own_gpus and dist.is_nccl_available() else "gloo"
-        # Left to itself, the store would listen on every interface.
-        listener = socket.create_server((address, 0), backlog=128)
-        port, timeout = listener.getsockname()[1], timedelta(seconds=self.deadlines.link)
-        self._store = dist.TCPStore(
-            address, port, None, True, timeout, False, master_listen_fd=listener.detach(), use_libuv=False
-        )
-        common = {"op": "join", "backend": self.backend, "store": [address, port], "hosts": [host for host, _ in seats]}
+        self.backend = backend if own_gpus else "gloo"
+        store = [address, self._open_store(address)] if len(seats) > 1 else None
+        common = {"op": "join", "backend": self.backend, "store": store, "hosts": [host for host, _ in seats]}
         replies = self.execute(
             [
                 {**common, "rank": rank, "sharers": seats.count(seat), "address": address * (seat[0] == MAIN_HOST)}
@@ -159,6 +155,15 @@ class Pool:
         )
         for member, reply in zip(self.members, replies, strict=True):
             member.facts = reply["result"]
+
+    def _open_store(self, address: str) -> int:
+        """Start the store in which ranks meet, and return its port. Left alone, it would listen on every interface."""
+        listener = socket.create_server((address, 0), backlog=128)
+        port, timeout = listener.getsockname()[1], timedelta(seconds=self.deadlines.link)
+        self._store = dist.TCPStore(
+            address, port, None, True, timeout, False, master_listen_fd=listener.detach(), use_libuv=False
+        )
+        return int(port)
 
     def _poll(self) -> None:
         if self._interruptible:
@@ -211,7 +216,7 @@ class Pool:
                     self._broadcast({"op": "stop_at", "checkpoint": max(run.held.values()) + 1})
             elif op == "reply":
                 run.add_reply(member.rank, message)
-                self.residents, member.offloaded = message["residents"], message["offloaded"]
+                self.residents, member.missing_bytes = message["residents"], message["missing_bytes"]
                 if run.finished and (failure := run.fatal(self.deadlines, False)):
                     self.end(failure)
             self._changed.notify_all()

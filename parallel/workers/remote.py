@@ -38,6 +38,7 @@ class Remote:
     def __init__(self, placement: Placement, factory: str, source: Any, weight_bytes: int | None = None) -> None:
         self.placement, self._factory, self._source, self._weight_bytes = placement, factory, source, weight_bytes
         self.crew = crews.crew_for(placement.team())
+        self.crew.tell_of(placement)
         identity = Packet([factory, source, placement.weights])
         self._key = hashlib.sha256(identity.header + bytes(identity.payload)).hexdigest()[:20]
         self.crew.add_user(self._key, 1)
@@ -108,10 +109,13 @@ class Remote:
         crew.record_call(self.costs)
 
     def _make_room(self, working_bytes: int) -> None:
+        """Workers keep what fits in the memory that they find free, so idle models must leave before they look."""
         gpus = self.crew.team.gpus
-        weights = 0 if self.crew.on_device(self._key) else self._weight_bytes
         for gpu in set(gpus):
-            needed = None if weights is None else (weights + working_bytes) * gpus.count(gpu)
+            weights = self.crew.missing_bytes(self._key, gpu)
+            if weights is None and self._weight_bytes is not None:
+                weights = self._weight_bytes * gpus.count(gpu)
+            needed = None if weights is None else weights + working_bytes * gpus.count(gpu)
             crews.free_gpu(gpu, needed, but=self.crew)
             current_host().make_room(gpu, needed)
 

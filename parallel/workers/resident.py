@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import importlib
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,8 +15,9 @@ from .. import memory
 from ..attention.chooser import Kernels
 from ..files import FileRef, locate
 from ..group import Group
-from ..layout import Mesh
-from ..planner import Machine, Workload, choose_layout
+from ..planner import Machine
+
+_PACKAGE = __name__.rsplit(".", 3)[0]
 
 
 class Resident:
@@ -31,8 +34,18 @@ class Resident:
     def import_libraries(cls, job: Job, source: Any) -> None:
         """Runs before the constructor, for large imports that cannot stand at the top of the module."""
 
-    def offload(self) -> None:
-        """Leave the GPU to others. The next call brings back what it needs.
+    @property
+    def held_bytes(self) -> int:
+        """What it holds of the device between calls."""
+        return 0
+
+    @property
+    def missing_bytes(self) -> int:
+        """The weights that its next call would bring to the device, given room."""
+        return 0
+
+    def offload(self, num_bytes: int | None = None) -> None:
+        """Leave so many bytes of the device to others, or all. The next call brings back what it needs.
 
         This may happen on some ranks only, so whether a call starts a collective must not depend on it.
         """
@@ -50,13 +63,14 @@ class Job:
     sharers: int = 1  # workers whose memory comes from this device
     roots: list[str] | None = None  # this host's models folders, when it is not the caller's
     host_settings: Mapping[str, Any] = field(default_factory=dict)  # from this host's own command line
+    number: int = 0  # counts the pool's jobs, alike on all ranks
     # Call before every block or tile, equally often on every rank that takes part. A cancel stops all at the same one.
     checkpoint: Callable[[], None] = lambda: None
     # Send tensors and plain data to the caller at once, ahead of the result.
     emit: Callable[[Any], None] = lambda piece: None
     # Tell the user what was chosen and why: note(topic, text). Rank 0 speaks for the pool.
     note: Callable[[str, str], None] = lambda topic, text: None
-    # Offload this worker's other residents, the least recently used first, until so many bytes are free.
+    # Offload weights of this worker's other residents, the least recently used first, until so many bytes are free.
     make_room: Callable[[int], object] = lambda num_bytes: None
     idle: bool = False  # the layout left this rank out
 
@@ -73,15 +87,15 @@ class Job:
         """This host's copy of a model file or folder."""
         return locate(ref, self.roots)
 
-    def plan(self, work: Workload) -> Mesh | None:
-        """Choose this call's layout, alike on all ranks. None on a rank that it leaves idle."""
-        layout, why = choose_layout(self.layout, work, self.machine)
-        self.note("layout", f"{layout} on {layout.workers} of {self.group.size} workers ({why})")
-        mesh = Mesh.of(self.group, layout)
-        self.idle = mesh is None
-        return mesh
+    def room(self, held_bytes: int = 0) -> int:
+        """The device memory that this rank may fill, counting the `held_bytes` that it could give up."""
+        return (memory.free_bytes(self.device) - memory.reserve_bytes(self.device)) // self.sharers + held_bytes
 
-    def free_bytes(self, held_bytes: int = 0) -> int:
-        """The memory that every rank can count on, with what it could give up. A collective, so all decide alike."""
-        mine = memory.free_bytes(self.device) // self.sharers + held_bytes
-        return int(min(number for (number,) in self.group.share_numbers(mine)))
+
+def import_class(name: str, base: type) -> Any:
+    """The subclass of `base` that "models.some.module:Class" names. Only this package's classes can be named."""
+    match = re.fullmatch(r"(\w+(?:\.\w+)*):(\w+)", name)
+    found = getattr(importlib.import_module(f"{_PACKAGE}.{match[1]}"), match[2], None) if match else None
+    if not (isinstance(found, type) and issubclass(found, base)):
+        raise ValueError(f"{name} is not a model that workers can hold")
+    return found

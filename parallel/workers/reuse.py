@@ -30,6 +30,7 @@ class Versioned:
     slot: str
     version: str
     make: Callable[[], Any]
+    is_needed: Callable[[], bool] = lambda: True  # once this is false, the workers let the value go
 
 
 class Ledger:
@@ -38,11 +39,13 @@ class Ledger:
     def __init__(self) -> None:
         self._tensors: dict[str, torch.Tensor] = {}  # the least recently used first
         self._slots: dict[str, str] = {}
+        self._is_needed: dict[str, Callable[[], bool]] = {}  # by slot
         self._numbers = itertools.count()
 
     def copy(self) -> Ledger:
         other = Ledger()
-        other._tensors, other._slots, other._numbers = dict(self._tensors), dict(self._slots), self._numbers
+        other._tensors, other._slots = dict(self._tensors), dict(self._slots)
+        other._is_needed, other._numbers = dict(self._is_needed), self._numbers
         return other
 
     def prepare(self, arguments: dict[str, Any]) -> dict[str, Any]:
@@ -55,6 +58,7 @@ class Ledger:
                 name = f"{KEPT_PREFIX}{leaf.slot}:{leaf.version}"
                 if self._slots.get(leaf.slot) != name:
                     new[name], self._slots[leaf.slot] = leaf.make(), name
+                self._is_needed[leaf.slot] = leaf.is_needed
                 return name
             if isinstance(leaf, Reused):
                 tensor = leaf.tensor.detach().cpu().contiguous()
@@ -70,6 +74,8 @@ class Ledger:
         arguments = map_leaves(arguments, name_of)
         for name in list(self._tensors)[: -max(_TENSORS_KEPT, len(used))]:
             del self._tensors[name]
+        for slot in [slot for slot, is_needed in self._is_needed.items() if not is_needed()]:
+            del self._slots[slot], self._is_needed[slot]
         return {"arguments": arguments, "new": new, "kept": [*self._tensors, *self._slots.values()]}
 
 

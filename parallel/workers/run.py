@@ -9,9 +9,10 @@ from typing import Any
 
 from ..errors import WorkerError
 from .deadlines import Deadlines
+from .host import current_host
 from .member import Member
 
-_MEMORY_ADVICE = "Try weights = shard or stream, a smaller or shorter video, a tiled decode, or more GPUs."
+_MEMORY_ADVICE = "Try weights = stream, a smaller or shorter video, a tiled decode, or more GPUs."
 
 
 class Run:
@@ -51,7 +52,7 @@ class Run:
             return WorkerError(where, cause, _MEMORY_ADVICE, out_of_memory=True, trace=error["trace"])
         if error["kind"] == "ValueError":  # these carry their own advice
             return WorkerError(where, error["text"], trace=error["trace"])
-        advice = "Try again; if it repeats, bypass the launcher to see whether the graph runs without it."
+        advice = f"Try again; if it repeats, {current_host().how_to_isolate}."
         return WorkerError(where, f"{error['kind']}: {error['text']}", advice, trace=error["trace"])
 
     def fatal(self, deadlines: Deadlines, starting: bool) -> WorkerError | None:
@@ -93,8 +94,7 @@ class Run:
             for rank, reply in replies.items()
             if any(reply["sent"].get(peer, 0) != replies[peer]["received"].get(rank, 0) for peer in replies)
         ]
-        # After an error inside CUDA, every later call in that process fails too.
-        poisoned = any("CUDA error" in reply.get("error", {}).get("text", "") for reply in replies.values())
+        poisoned = any(reply.get("error", {}).get("device_fault") for reply in replies.values())
         if len(endings) <= 1 and same_residents and not unmatched and not poisoned:
             return None
         where = str(self._members[unmatched[0] if unmatched else 0])

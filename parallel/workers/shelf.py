@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import gc
-import importlib
-import re
 import sys
 from collections.abc import Iterable
 from typing import Any
@@ -13,10 +11,8 @@ import torch
 
 from .. import memory
 from .messages import map_leaves
-from .resident import Job, Resident
+from .resident import Job, Resident, import_class
 from .reuse import KEPT_PREFIX
-
-_PACKAGE = __name__.rsplit(".", 3)[0]
 
 
 class Shelf:
@@ -24,7 +20,6 @@ class Shelf:
         self._device = device
         self._residents: dict[str, Resident] = {}  # the least recently used first
         self._kept: dict[str, dict[str, Any]] = {}
-        self.offloaded: set[str] = set()
         self._frozen_modules = 0
 
     def keys(self) -> list[str]:
@@ -44,31 +39,33 @@ class Shelf:
     def get(self, key: str, job: Job, factory: str, source: Any) -> Resident:
         resident = self._residents.pop(key, None) or self._import(job, factory, source)(job, source)
         self._residents[key] = resident
-        self.offloaded.discard(key)
         return resident
 
+    def missing_bytes(self) -> dict[str, int]:
+        return {key: resident.missing_bytes for key, resident in self._residents.items()}
+
     def make_room(self, num_bytes: int | None, but: str | None = None) -> None:
-        """Offload residents until so many bytes are free, or all of them for None."""
+        """Offload weights until so many bytes are free beside the device's reserve, or all weights for None."""
         for key, resident in self._residents.items():
-            if key != but and key not in self.offloaded:
-                if num_bytes is not None and memory.free_bytes(self._device) >= num_bytes:
-                    break
-                resident.offload()
-                memory.give_back(self._device)
-                self.offloaded.add(key)
+            if key == but or not resident.held_bytes:
+                continue
+            free = memory.free_bytes(self._device) - memory.reserve_bytes(self._device)
+            if num_bytes is not None and free >= num_bytes:
+                break
+            resident.offload(None if num_bytes is None else num_bytes - free)
+            memory.give_back(self._device)
 
     def drop(self, keys: Iterable[str]) -> None:
         for key in keys:
             self._residents.pop(key, None)
             self._kept.pop(key, None)
-            self.offloaded.discard(key)
         memory.give_back(self._device)
 
     def _import(self, job: Job, factory: str, source: Any) -> type[Resident]:
         """Libraries hold half a million objects that never die, and every collection would walk through them all."""
         gc.disable()
         try:
-            found = _resident_class(factory)
+            found = import_class(factory, Resident)
             found.import_libraries(job, source)
         finally:
             gc.enable()
@@ -78,12 +75,3 @@ class Shelf:
             gc.collect()
             gc.freeze()
         return found
-
-
-def _resident_class(factory: str) -> type[Resident]:
-    """Only this package's residents can be named: "models.some.module:Class"."""
-    match = re.fullmatch(r"(\w+(?:\.\w+)*):(\w+)", factory)
-    found = getattr(importlib.import_module(f"{_PACKAGE}.{match[1]}"), match[2], None) if match else None
-    if not (isinstance(found, type) and issubclass(found, Resident)):
-        raise ValueError(f"{factory} is not a model that workers can hold")
-    return found

@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 import torch
 import torch.nn.functional as F
 
+from .. import memory
 from ..group import Group
 from ..planner import Machine
 
@@ -39,8 +40,8 @@ def measure(group: Group, hosts: Sequence[str]) -> Machine:
     strangers = [rank for rank, host in enumerate(hosts) if host != mine]
     inside = _link_speed(group, neighbours) if len(set(hosts)) < len(hosts) else (math.inf, 0.0)
     between = _link_speed(group, strangers) if strangers else (math.inf, 0.0)
-    flops = min(number for (number,) in group.share_numbers(_flops(group.device)))
-    return Machine(flops, *inside, tuple(hosts), *between)
+    flops, upload_rates = zip(*group.share_numbers(_flops(group.device), _upload_rate(group.device)), strict=True)
+    return Machine(min(flops), *inside, tuple(hosts), *between, upload_rates=upload_rates)
 
 
 def host_links(group: Group, machine: Machine) -> dict[str, float]:
@@ -63,6 +64,15 @@ def _flops(device: torch.device) -> float:
     tokens, dtype = (8192, torch.float16) if device.type == "cuda" else (768, torch.float32)
     q = torch.randn(1, 4, tokens, 64, device=device, dtype=dtype)
     return 4 * q.numel() * tokens / _fastest(lambda: F.scaled_dot_product_attention(q, q, q), device, 4)
+
+
+def _upload_rate(device: torch.device) -> float:
+    """Bytes per second from host memory that is not pinned, as a mapped checkpoint is not."""
+    if memory.reads_host_memory(device):
+        return math.inf
+    source = torch.ones(_MOST_BYTES, dtype=torch.uint8, device="cpu")
+    target = torch.empty_like(source, device=device)
+    return _MOST_BYTES / _fastest(lambda: target.copy_(source), device, 3)
 
 
 def _link_speed(group: Group, peers: list[int]) -> tuple[float, float]:

@@ -29,7 +29,7 @@ from ..attention.chooser import Kernels
 from ..attention.kernels import Need
 from ..errors import Cancelled
 from ..group import Group
-from ..links import open_link
+from ..links import open_links
 from ..planner import Machine
 from . import survey
 from .channel import Address, Channel, connect
@@ -130,7 +130,7 @@ class Worker:
                 {
                     "op": "beat",
                     "job": self._job_id,
-                    "state": "waiting" if since is not None else self._state,
+                    "state": "waiting" if since is not None or traffic.stream_is_waiting else self._state,
                     "progress": [self._job_id, self._gate.passed, sum(list(traffic.collectives.values()))],
                     "wait_seconds": traffic.wait_seconds + (now - since if since is not None else 0.0),
                     "memory": memory.used_bytes(self._device) if self._machine else 0,
@@ -164,6 +164,7 @@ class Worker:
                 "text": str(error),
                 "trace": traceback.format_exc(),
                 "out_of_memory": memory.is_out_of_memory(error),
+                "device_fault": memory.is_device_fault(error),
             }
         with contextlib.suppress(RuntimeError):  # after an error inside CUDA; the reply must still tell of it
             memory.give_back(self._device)
@@ -175,13 +176,14 @@ class Worker:
             "sent": traffic.sent,
             "received": traffic.received,
             "residents": self._shelf.keys(),
-            "offloaded": self._shelf.offloaded,
+            "missing_bytes": self._shelf.missing_bytes(),
             "kernels": list(self._kernels_used),
             "cost": {
                 "seconds": time.monotonic() - start,
                 "wait_seconds": traffic.wait_seconds,
                 "collectives": traffic.collectives,
                 "bytes_sent": traffic.bytes_sent,
+                "uploaded_bytes": traffic.uploaded_bytes,
                 "checkpoints": self._gate.passed,
                 "peak_bytes": memory.peak_bytes(self._device) if self._machine else 0,
             },
@@ -197,9 +199,10 @@ class Worker:
             host, port = message["store"]
             store = dist.TCPStore(host, port, timeout=timedelta(seconds=Deadlines().start), use_libuv=False)
             address = message["address"] or self._channel.socket.getsockname()[0]
-            link = open_link(message["backend"], store, rank, len(hosts), address, device)
-            self._group = Group(link, range(len(hosts)), rank, device)
+            link, weights_link = open_links(message["backend"], store, rank, len(hosts), address, device)
+            self._group = Group(link, range(len(hosts)), rank, device, weights_link=weights_link)
             survey.check_exchange(self._group)
+            survey.check_exchange(self._group.for_weights())
         self._sharers = message["sharers"]
         self._machine = survey.measure(self._group, hosts)
         dtype = torch.float16 if device.type == "cuda" else torch.float32
@@ -232,6 +235,7 @@ class Worker:
             self._sharers,
             self._roots,
             self._host_settings,
+            number=message["job"],
             checkpoint=self._gate.checkpoint,
             emit=lambda piece: tell("piece", piece=piece),
             note=lambda topic, text: tell("note", topic=topic, text=text) if self._group.rank == 0 else None,

@@ -1,0 +1,51 @@
+"""The device memory that a transformer works in, from counts of the tensors that are alive at its peak."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from ..parallel.layout import Layout
+from ..parallel.planner import Workload
+
+_MARGIN = 1.05
+_TEXT_TENSORS = 5  # the text, its modulated copy, and its keys and values
+
+
+@dataclass(frozen=True)
+class Activations:
+    """How many vectors as wide as the model are alive for each token. The tests count these on the meta device."""
+
+    # For each of a rank's own tokens, at the peak of a block under each exchange.
+    unsplit: float
+    ulysses: float  # beside the all-to-all's messages
+    ring: float
+    relay: float
+    # For each token of the whole batch, on every rank.
+    whole: float = 0.0
+    relay_whole: float = 0.0  # further ones under a relay: the visitors' rotary tables
+    before_blocks: float = 0.0  # an earlier peak, while timesteps are embedded
+    # Further ones where each token has a timestep of its own.
+    own_per_timestep: float = 0.0
+    whole_per_timestep: float = 0.0
+
+    def peak_bytes(self, work: Workload, layout: Layout, text_tokens: int, per_token_timesteps: bool) -> int:
+        samples = math.ceil(work.batch / layout.batch)
+        own_tokens = work.own_tokens(layout)
+        own, whole = self._own_vectors(layout), self.whole if layout.workers > 1 else 0.0
+        if per_token_timesteps:
+            own, whole = own + self.own_per_timestep, whole + self.whole_per_timestep
+        in_blocks = own * own_tokens + work.tokens * (whole * work.batch + self.relay_whole * samples * layout.relay)
+        vectors = max(in_blocks, self.before_blocks * work.batch * work.tokens)
+        vectors += _TEXT_TENSORS * work.batch * text_tokens
+        return int(_MARGIN * vectors * work.heads * work.head_dim * work.element_size)
+
+    def _own_vectors(self, layout: Layout) -> float:
+        if layout.workers == 1:
+            return self.unsplit
+        if layout.ring > 1:
+            return self.relay if layout.relay else self.ring
+        # Q, K and V on their way out and in, and the result on its way back.
+        messages = (5 + 3 * (layout.ulysses - 1) / layout.ulysses) / layout.chunks
+        split = self.ulysses + messages if layout.ulysses > 1 else 0.0
+        return max(self.unsplit - self.whole, split)

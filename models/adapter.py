@@ -1,0 +1,52 @@
+"""What a transformer must tell us to be split. `runner.ModelRunner` does the rest, once for all models."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from typing import Any, Generic, TypeVar
+
+from ..parallel.layout import Layout, Mesh
+from ..parallel.planner import Workload
+from ..parallel.weights.inventory import ModelWeights
+from ..parallel.weights.manager import WeightManager
+from ..parallel.workers.resident import Job
+
+Inputs = TypeVar("Inputs")  # of one call: tensors and plain data, on the CPU
+Shard = TypeVar("Shard")  # one rank's part of the output: tensors and plain data
+
+
+class ModelAdapter(ABC, Generic[Inputs, Shard]):
+    """One model on one worker. Every rank builds its own from the same source, and gets the same inputs."""
+
+    weights: ModelWeights  # the modules, and which of them are the blocks
+
+    @abstractmethod
+    def __init__(self, job: Job, source: Any) -> None:
+        """Build the model, with its weights mapped from its files. Nothing goes to the device yet."""
+
+    @abstractmethod
+    def workload(self, job: Job, inputs: Inputs) -> Workload:
+        """The size of a call, from which the planner chooses its layout."""
+
+    @abstractmethod
+    def activation_bytes(self, inputs: Inputs, layout: Layout) -> int:
+        """The most device memory that a call takes on one rank, beside the weights."""
+
+    @abstractmethod
+    def run_shard(self, job: Job, inputs: Inputs, mesh: Mesh) -> Shard:
+        """Compute this rank's part of the output. Each block's weights are on the device while it is called."""
+
+    def scratch_bytes(self, job: Job, inputs: Inputs, layout: Layout) -> int:
+        """What this rank's kernels need beyond `activation_bytes`. Unlike that, it may differ between ranks."""
+        return 0
+
+    def num_passes(self, inputs: Inputs, layout: Layout) -> int:
+        """How often `run_shard` goes through the blocks."""
+        return 1
+
+    def set_loras(self, job: Job, loras: Any, manager: WeightManager) -> None:
+        """Change from the present LoRAs to these. Called on all ranks, and only when they differ from the last."""
+        raise ValueError("This model takes no LoRAs.")
+
+    def check_split(self, job: Job) -> None:
+        """Raise unless splitting gives the unsplit result. Called on all ranks, before the first call."""

@@ -1,0 +1,79 @@
+"""What all ranks must agree on about weights: whether a layout fits, what to shard, and what the fetching costs."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ..planner import Machine
+
+WEIGHT_MODES = ("auto", "replicate", "shard", "stream")
+
+
+class Budget(NamedTuple):
+    """One rank's bytes for one model."""
+
+    free: int  # on its device, counting what this model holds there
+    whole: int  # of the weights, if all are kept
+    least: int  # of the weights, if every block is fetched from the host
+    blocks: int  # the part of `whole` that can be offloaded
+    uploads: int  # what crosses from the host if all of that is, with its patches
+    shardable: int  # the part of `blocks` that is the same on all ranks
+    num_blocks: int
+
+
+@dataclass(frozen=True)
+class Shortage:
+    rank: int
+    needed: int
+    free: int
+
+
+@dataclass(frozen=True)
+class WeightPlan:
+    sharded_bytes: int  # of whole weights; each rank keeps 1/N of them
+    fetch_seconds: float  # per pass, on the slowest rank
+    shortage: Shortage | None = None  # if set, the call does not fit
+
+
+def plan_weights(mode: str, budgets: Sequence[Budget], workers: int, working: int, machine: Machine) -> WeightPlan:
+    """For a layout that uses the first `workers` ranks, each with `working` bytes of activations."""
+    size = len(budgets)
+    sharded = _sharded_bytes(mode, budgets, workers, working, machine)
+    gathered = sharded * (size - 1) / size
+    gather_seconds = gathered / _peer_rate(machine)
+    slowest = gather_seconds
+    for rank, budget in enumerate(budgets):
+        if rank >= workers and not sharded:
+            continue
+        activations = working if rank < workers else 0
+        needed = budget.least + sharded // size + activations
+        if needed > budget.free:
+            return WeightPlan(sharded, slowest, Shortage(rank, needed, budget.free))
+        missing = budget.blocks if mode == "stream" else budget.whole - gathered + activations - budget.free
+        if missing > 0 and rank < workers and budget.blocks:
+            uploaded = min(missing / budget.blocks, 1.0) * budget.uploads
+            slowest = max(slowest, gather_seconds + uploaded / machine.upload_rate(rank))
+    return WeightPlan(sharded, slowest)
+
+
+def _sharded_bytes(mode: str, budgets: Sequence[Budget], workers: int, working: int, machine: Machine) -> int:
+    """Freeing a byte costs one byte's transfer per pass, from peers or from the host. So the faster source wins."""
+    size, first = len(budgets), budgets[0]
+    if mode == "shard":
+        return first.shardable
+    peers_are_faster = all(_peer_rate(machine) > machine.upload_rate(rank) for rank in range(size))
+    if mode != "auto" or workers < size or not first.num_blocks or not peers_are_faster:
+        return 0
+    # A sharded byte frees the other ranks' parts of it, less its share of the two blocks in transit.
+    freed_per_byte = (size - 1) / size - 2 / first.num_blocks
+    shortfall = min(budget.whole + working - budget.free for budget in budgets)
+    room = min(budget.free - working - budget.least for budget in budgets)
+    if freed_per_byte <= 0 or shortfall <= 0:
+        return 0
+    return int(max(0, min(first.shardable, shortfall / freed_per_byte, room * size)))
+
+
+def _peer_rate(machine: Machine) -> float:
+    return min(machine.bandwidth, machine.host_bandwidth)

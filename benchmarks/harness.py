@@ -75,6 +75,7 @@ class Contender:
     run: Callable[[], Any]  # returns tensors, in lists or dicts if need be, or None if it cannot be compared
     placement: Placement | None = None  # of the Splitreel workers that it uses, whose costs are then reported
     processes: int = 1  # that compute at once, where they are not Splitreel's
+    warm_up: Callable[[], Any] = lambda: None  # a short run that loads everything, for `one_after_another`
 
 
 @dataclass
@@ -85,7 +86,7 @@ class Row:
     speedup: float  # the median of each round's ratio to the baseline
     spread: tuple[float, float]  # the lowest and the highest such ratio
     error: float | None  # the largest absolute difference from the baseline's result
-    # Per worker, for the last round: compute_seconds, wait_seconds, collectives, bytes_sent and peak_bytes.
+    # Per worker, for the last round: compute_seconds, wait_seconds, collectives, bytes_sent, weight_bytes, peak_bytes.
     workers: list[dict[str, float]] = field(default_factory=list)
     link_bytes: int | None = None  # that the system counted on a throttled link in the last round
     note: str = ""
@@ -109,11 +110,36 @@ def race(settings: Settings, job: str, baseline: Contender, *others: Contender, 
                 contender = contenders[index]
                 width = contender.placement.team().size if contender.placement else contender.processes
                 with keep_busy(width < settings.workers):
-                    times[index].append(_time(settings, contender, rows[index]))
+                    times[index].append(_time(settings, contender, rows[index])[0])
     for row, own in zip(rows, times, strict=True):
         ratios = [first / mine for first, mine in zip(times[0], own, strict=True)]
         row.seconds, row.speedup = statistics.median(own), statistics.median(ratios)
         row.spread = (min(ratios), max(ratios))
+    return rows
+
+
+def one_after_another(
+    settings: Settings, job: str, contenders: Sequence[Contender], rounds: int, release: Callable[[], None]
+) -> list[Row]:
+    """Like `race`, for models too large to be loaded side by side. The first contender is the baseline."""
+    rows, results, times = [], [], []
+    for contender in contenders:
+        contender.warm_up()
+        row = Row(job, contender.name, 0, 1, (1, 1), None)
+        timed = [_time(settings, contender, row) for _ in range(rounds)]
+        if contender.placement:
+            row.note += f"; {crews.crew_for(contender.placement.team()).notes['weights']}"
+        else:
+            row.note = f"peak {memory.peak_bytes(settings.device) / 1e6:.0f} MB"
+        rows.append(row)
+        times.append([seconds for seconds, _ in timed])
+        results.append(timed[-1][1])
+        release()
+    for row, own, result in zip(rows, times, results, strict=True):
+        row.seconds = statistics.median(own)
+        if row is not rows[0]:
+            row.speedup, row.error = rows[0].seconds / row.seconds, difference(result, results[0])
+            row.spread = (min(times[0]) / max(own), max(times[0]) / min(own))
     return rows
 
 
@@ -130,13 +156,14 @@ def _tensors(value: Any) -> list[torch.Tensor]:
     return found
 
 
-def _time(settings: Settings, contender: Contender, row: Row) -> float:
+def _time(settings: Settings, contender: Contender, row: Row) -> tuple[float, Any]:
+    """The seconds and the result of one round. Its costs go into `row`."""
     crew = crews.crew_for(contender.placement.team()) if contender.placement else None
     if crew:
         crew.recent_costs.clear()
     memory.reset_peak(settings.device)
     sent, start = _loopback_bytes(), time.perf_counter()
-    contender.run()
+    result = contender.run()
     if settings.device.type == "cuda":
         torch.cuda.synchronize(settings.device)
     seconds = time.perf_counter() - start
@@ -144,7 +171,7 @@ def _time(settings: Settings, contender: Contender, row: Row) -> float:
     if crew:
         row.workers = [_total(calls) for calls in zip(*crew.recent_costs, strict=True)]
         row.note = crew.notes.get("layout", "")
-    return seconds
+    return seconds, result
 
 
 def _total(calls: Sequence[dict[str, Any]]) -> dict[str, float]:
@@ -154,6 +181,7 @@ def _total(calls: Sequence[dict[str, Any]]) -> dict[str, float]:
         "wait_seconds": waited,
         "collectives": sum(sum(call["collectives"].values()) for call in calls),
         "bytes_sent": sum(sum(call["bytes_sent"].values()) for call in calls),
+        "weight_bytes": sum(call["uploaded_bytes"] + call["bytes_sent"].get("weights", 0) for call in calls),
         "peak_bytes": max(call["peak_bytes"] for call in calls),
     }
 

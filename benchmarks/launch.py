@@ -15,7 +15,14 @@ from ..models.comfy_ltx.host import find_installation
 from .harness import Row, Settings
 
 # By name: whether it needs ComfyUI. Each is a module beside this one, with `run(settings) -> list[Row]`.
-BENCHMARKS = {"sampling": True, "decode_stock": True, "pipelines": False, "decode_pipelines": False, "magi2": False}
+BENCHMARKS = {
+    "sampling": True,
+    "decode_stock": True,
+    "pipelines": False,
+    "decode_pipelines": False,
+    "magi2": False,
+    "released": True,
+}
 _MOST_SECONDS = 2 * 3600
 # The bucket holds two of loopback's packets, and the queue is long enough that none is dropped.
 _THROTTLE = 'ip link set lo up && tc qdisc add dev lo root tbf rate "$0" burst 128kb latency 2s && exec "$@"'

@@ -13,7 +13,7 @@ import torch
 from ..parallel.workers.devices import num_cores
 from .harness import Row, Settings
 
-_WORKER_HEADINGS = ("compute s", "wait s", "collectives", "sent MB", "peak MB")
+_WORKER_HEADINGS = ("compute s", "wait s", "collectives", "sent MB", "weights MB", "peak MB")
 
 
 def hardware(settings: Settings) -> str:
@@ -50,6 +50,7 @@ def as_text(rows: Sequence[Row]) -> str:
                     *(f"{row.spread[0]:.2f}-{row.spread[1]:.2f}", error),
                     *(_per_worker(row, name, ".2f") for name in ("compute_seconds", "wait_seconds")),
                     *(_per_worker(row, "collectives", ".0f"), _per_worker(row, "bytes_sent", ".1f", 1e6)),
+                    _per_worker(row, "weight_bytes", ".0f", 1e6),
                     *(_per_worker(row, "peak_bytes", ".0f", 1e6), "; ".join(filter(None, [row.note, crossed]))),
                 ]
             )

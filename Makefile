@@ -2,13 +2,22 @@ PYTHON ?= python3
 BIN := .venv/bin
 # The release that the tests run on. Users keep whichever torch their ComfyUI has.
 TORCH ?= torch==2.13.0
+# gpu-check installs nothing, so it takes the Python that is there.
+GPU_PYTHON ?= $(if $(wildcard .venv/ready),$(BIN)/python,$(PYTHON))
+QUICK := tests/core tests/magi2/test_transformers.py tests/pipelines/test_split.py tests/pipelines/test_bad_input.py
 # The tests start a hundred workers, each of which would otherwise compile ComfyUI anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: test lint demo programs
+.PHONY: test quick gpu-check lint demo programs
 
 test: lint programs
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup
+
+quick: lint
+	$(BIN)/pytest -q -m "not comfyui" $(QUICK)
+
+gpu-check:
+	$(GPU_PYTHON) tests/gpu_check.py $(PARTS)
 
 lint: .venv/ready
 	$(BIN)/ruff check .

@@ -1,22 +1,26 @@
 """Residents for the tests of the core. They run on the workers."""
 
-import copy
 import os
 import signal
 import sys
 import time
+from types import SimpleNamespace
 
 import torch
 
+from splitreel.models.runner import ModelRunner
+from splitreel.parallel import memory
 from splitreel.parallel.attention import patterns
 from splitreel.parallel.attention.split import SplitAttention
-from splitreel.parallel.group import take
+from splitreel.parallel.group import Group, Pending, Traffic, take
 from splitreel.parallel.layout import Layout, Mesh
+from splitreel.parallel.links import open_links
 from splitreel.parallel.planner import Machine
-from splitreel.parallel.weights.blocks import BlockWeights
 from splitreel.parallel.workers import survey
 from splitreel.parallel.workers.messages import to_device
 from splitreel.parallel.workers.resident import Resident
+
+from .toy import ADAPTER, ToyAdapter
 
 
 class Attention(Resident):
@@ -49,12 +53,22 @@ class Probe(Resident):
     def __init__(self, job, source):
         self.ballast = torch.ones(source.get("ballast", 0), dtype=torch.uint8)
         self.born = time.time_ns()
-        self.offloads = 0
+        self.offloads = self._missing = 0
 
-    def offload(self):
+    @property
+    def held_bytes(self):
+        return 100 - self._missing
+
+    @property
+    def missing_bytes(self):
+        return self._missing
+
+    def offload(self, num_bytes=None):
         self.offloads += 1
+        self._missing = 100
 
     def identity(self, job):
+        self._missing = 0
         return {"pid": os.getpid(), "born": self.born, "offloads": self.offloads, "threads": torch.get_num_threads()}
 
     def crowd_out(self, job, ranks):
@@ -98,8 +112,8 @@ class Probe(Resident):
         raise ValueError("the same everywhere")
 
 
-def _raise():
-    raise RuntimeError("a planted error")
+def _raise(text="a planted error"):
+    raise RuntimeError(text)
 
 
 def _deaf_hang():
@@ -109,6 +123,8 @@ def _deaf_hang():
 
 FAULTS = {
     "raise": _raise,
+    "hip": lambda: _raise("HIP error: invalid device function"),
+    "cudnn": lambda: _raise("cuDNN error: CUDNN_STATUS_EXECUTION_FAILED"),
     "oom": lambda: torch.empty(1 << 60, dtype=torch.uint8),
     "exit": lambda: os._exit(3),
     "kill": lambda: os.kill(os.getpid(), signal.SIGKILL),
@@ -118,21 +134,76 @@ FAULTS = {
 }
 
 
-class Layers(Resident):
-    """A stack of linear layers, served as `weights` says."""
+class Greedy(ToyAdapter):
+    """Needs far more than it says, so it runs out of memory while any block is kept on the device."""
 
     def __init__(self, job, source):
-        torch.manual_seed(0)
-        self.layers = torch.nn.Sequential(*(torch.nn.Linear(1024, 1024) for _ in range(6)))
-        self.plain = copy.deepcopy(self.layers)
-        self.weights = BlockWeights(job, list(self.layers), job.weights)
+        super().__init__(job, source)
+        self._stored = self.model.blocks[0].q.weight
 
-    def forward(self, job, x):
-        with self.weights.running(job):
-            return self.layers(x.to(job.device)), self.plain(x)
+    def run_shard(self, job, inputs, mesh):
+        if self.model.blocks[0].q.weight is not self._stored:
+            FAULTS["oom"]()
+        return super().run_shard(job, inputs, mesh)
 
-    def resident_bytes(self, job):
-        return self.weights.resident_bytes
 
-    def offload(self):
-        self.weights.offload()
+class Squeezed(ModelRunner):
+    """Fills its GPU until half of the toy model has no room."""
+
+    def forward(self, job, inputs, **options):
+        if not hasattr(self, "_ballast"):
+            self.adapter.model.to(job.device)(inputs["x"].to(job.device))  # libraries take their workspaces now
+            super().__init__(job, {"adapter": ADAPTER, "source": None})
+            wanted = self.missing_bytes // 2 + self.adapter.activation_bytes(inputs, Layout())
+            self._ballast = torch.empty(job.room() - 10**8, dtype=torch.uint8, device=job.device)
+            # The allocator rounds large tensors to 2 MB, so the last stretch is declared and not filled.
+            memory.GPU_RESERVE_BYTES += job.room() - wanted
+        return super().forward(job, inputs, **options)
+
+
+class Transfers(Resident):
+    def nccl_with_itself(self, job):
+        links, traffic = open_links("nccl", torch.distributed.HashStore(), 0, 1, "127.0.0.1", job.device), Traffic()
+        intact = []
+        for link in [*links] * 4:
+            sent = torch.randint(256, (1 << 24,), dtype=torch.uint8, device=job.device)
+            received = torch.empty_like(sent)
+            Pending(traffic, link, [(0, sent)], [(0, received)]).wait()
+            intact.append((sent == received).all())
+        torch.cuda.synchronize()
+        traffic.settle()
+        torch.distributed.destroy_process_group()
+        return {"names": [link.name for link in links], "intact": all(intact), "waits_left": len(traffic.stream_waits)}
+
+    def prefixes(self, job, lengths):
+        """Rank 0 sends each rank so much of the front of one tensor."""
+        whole, mine = torch.arange(max(lengths)), torch.zeros(lengths[job.group.rank], dtype=torch.long)
+        sends = {rank: whole[:length] for rank, length in enumerate(lengths) if rank and job.group.rank == 0}
+        job.group.exchange(sends, {0: mine} if job.group.rank else {}, "prefixes").wait()
+        return mine
+
+    def overlap_for_ever(self, job):
+        while True:
+            peer = 1 - job.group.rank
+            pending = job.group.exchange({peer: torch.ones(5)}, {peer: torch.empty(5)}, "overlap")
+            job.checkpoint()
+            job.emit(None)
+            pending.wait()
+
+    def misbehave(self, job):
+        peer, sent, received = 1 - job.group.rank, torch.ones(4), torch.zeros(4)
+        pending = job.group.exchange({peer: sent}, {peer: received}, "careless")
+        time.sleep(0.1)
+        read_early = received.clone()
+        sent += 1
+        pending.wait()
+        return read_early, received
+
+    def stick_on_the_stream(self, job):
+        """As under NCCL, the wait returns at once, and the host blocks later, on a GPU that never gets past it."""
+        marks = iter([True, False])
+        link = SimpleNamespace(start=lambda sends, recvs: lambda: None)
+        link.mark = lambda: SimpleNamespace(query=lambda passed=next(marks): passed)  # noqa: B008
+        group = Group(link, range(2), job.group.rank, job.device, job.group.traffic)
+        group.all_gather(torch.ones(1))
+        time.sleep(600)

@@ -1,7 +1,9 @@
 """What `splitreel bench` reports. Nothing here depends on how fast anything ran."""
 
 import json
+from pathlib import Path
 
+import gpu_check
 import pytest
 import torch
 
@@ -45,3 +47,11 @@ def test_bench_prints_json_with_the_hardware_and_draws_a_plot(rows, monkeypatch,
 def test_bad_arguments_are_refused_before_anything_runs(words, message, capsys):
     assert main(words.split()) == 2
     assert message in capsys.readouterr().err
+
+
+def test_gpu_check_has_a_part_for_every_gpu_test():
+    tests = Path(gpu_check.__file__).parent
+    marked = {
+        path.relative_to(tests).as_posix() for path in tests.rglob("test_*.py") if "mark." + "gpu" in path.read_text()
+    }
+    assert marked <= {file for part in gpu_check.PARTS.values() for file in part.files}

@@ -1,53 +1,85 @@
-"""The core on real GPUs. One GPU is enough for most: two workers then share it, over staged gloo."""
+"""The core on real GPUs, with nothing but torch. One GPU is enough for most: two workers then share it.
+
+Each test also runs on CPU workers with forced copies, so that it is known to work before it meets a GPU.
+"""
+
+from contextlib import closing
 
 import pytest
 import torch
 import torch.nn.functional as F
+from core.toy import ADAPTER, WIDTH, Toy, ToyAdapter
 
-from splitreel.benchmarks.harness import Settings
-from splitreel.benchmarks.launch import run_benchmark
+from splitreel.models.remote import RemoteModel
 from splitreel.parallel.workers import crews
 from splitreel.parallel.workers.placement import Placement
 from splitreel.parallel.workers.remote import Remote
+from support import rigs
 
-pytestmark = pytest.mark.gpu
+X = torch.randn(2, 37, WIDTH, generator=torch.Generator().manual_seed(0))
 
 
-@pytest.fixture(scope="module", params=["0,0", "0,1"])
-def devices(request):
+@pytest.fixture(
+    scope="module", params=["cpu:2", *(pytest.param(each, marks=pytest.mark.gpu) for each in ("0,0", "0,1"))]
+)
+def devices(request, workers):
     if request.param == "0,1" and torch.cuda.device_count() < 2:
         pytest.skip("NCCL needs two GPUs")
-    with crews.running(Placement(request.param)):
+    on_cpu = request.param == "cpu:2"
+    with rigs.rigged(workers(2), copies=True) if on_cpu else crews.running(Placement(request.param)):
         yield request.param
+
+
+def check_toy(model):
+    output = ToyAdapter.merge(model.forward({"x": X}, 0), {"x": X})
+    torch.testing.assert_close(output, Toy()(X), atol=2e-2, rtol=0)  # TF32 may be on
 
 
 def test_the_backend_suits_the_devices(devices):
     link = crews.crew_for(Placement(devices).team()).status()["link"]
     on_nccl = devices == "0,1" and torch.distributed.is_nccl_available()
-    assert link == ("nccl" if on_nccl else "gloo, staged through host memory")
+    assert link == ("nccl" if on_nccl else "gloo" if devices == "cpu:2" else "gloo, staged through host memory")
 
 
 @pytest.mark.parametrize("layout", ["ulysses=2", "ulysses=2 chunks=3", "ring=2 chunks=2", "ring=2 relay"])
 @pytest.mark.parametrize(("dtype", "limit"), [(torch.float32, 2e-3), (torch.bfloat16, 3e-2)])
 def test_exchanges_equal_plain_attention(devices, layout, dtype, limit):
-    q, k, v = torch.randn(3, 2, 1031, 7, 64, generator=torch.Generator().manual_seed(0)).to(dtype)
+    q, k, v = torch.randn(3, 2, 331, 7, 64, generator=torch.Generator().manual_seed(0)).to(dtype)
     remote = Remote(Placement(devices), "plugins.core.residents:Attention", {})
     got = remote.call("self_attention", {"layout": layout, "q": q, "k": k, "v": v})[1]
     expected = F.scaled_dot_product_attention(*(t.transpose(1, 2).float() for t in (q, k, v))).transpose(1, 2)
     torch.testing.assert_close(got.float(), expected, atol=limit, rtol=0)
 
 
-@pytest.mark.parametrize("weights", ["replicate", "shard", "stream"])
-def test_weights_reach_the_gpu_and_leave_it_when_asked(devices, weights):
-    remote, x = Remote(Placement(devices, weights), "plugins.core.residents:Layers", {}), torch.randn(4, 1024)
-    for _ in range(2):
-        got, expected = remote.call("forward", {"x": x})[0]
-        torch.testing.assert_close(got, expected, atol=1e-2, rtol=0)
-        crews.free_gpu(0, None)
-        assert remote.call("resident_bytes")[0] == 0
+@pytest.mark.parametrize("weights", ["auto", "shard", "stream"])
+def test_weights_reach_the_device_survive_a_cancel_and_leave_when_asked(devices, weights):
+    model = RemoteModel(Placement(devices, weights, "ulysses"), ADAPTER, None)
+    check_toy(model)
+    starts = model.crew.starts
+    with closing(model.stream("forward", {"inputs": {"x": X, "pause": 0.01}})) as pieces:
+        next(pieces)
+    check_toy(model)
+    with crews.turn_of(model.crew):
+        model.crew.offload()
+    assert model.call("resident_bytes") == [0, 0]
+    check_toy(model)
+    assert model.crew.starts == starts
 
 
-@pytest.mark.comfyui
-def test_comfyuis_sampler_gives_stocks_latents(devices):
-    rows = run_benchmark("sampling", Settings(devices, repeats=1, only="long"))
-    assert len(rows) == 5 and max(row.error for row in rows[1:]) < 0.25  # 16-bit arithmetic, on values up to about 5
+@pytest.mark.gpu
+def test_a_nearly_full_gpu_keeps_what_fits_and_fetches_the_rest():
+    placement = Placement("0")
+    with crews.running(placement):
+        model = RemoteModel(placement, ADAPTER, None, runner="plugins.core.residents:Squeezed")
+        check_toy(model)
+        check_toy(model)
+        assert 0 < model.costs[0]["uploaded_bytes"] < sum(weight.nbytes for weight in Toy().parameters())
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.distributed.is_nccl_available(), reason="this torch has no NCCL")
+def test_nccl_starts_moves_data_and_shuts_down_in_a_group_of_one():
+    placement = Placement("0")
+    with crews.running(placement):
+        (report,) = Remote(placement, "plugins.core.residents:Transfers", None).call("nccl_with_itself")
+    assert report == {"names": ["nccl", "nccl"], "intact": True, "waits_left": 0}

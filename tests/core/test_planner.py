@@ -1,4 +1,4 @@
-"""The choice of layouts and of weight modes."""
+"""The choice of layouts."""
 
 from dataclasses import replace
 
@@ -6,11 +6,8 @@ import pytest
 
 from splitreel.benchmarks import projection
 from splitreel.models.ltx_costs import ltx_workload
-from splitreel.parallel import memory
 from splitreel.parallel.layout import LAYOUT_NAMES, Layout
 from splitreel.parallel.planner import Machine, choose_layout
-from splitreel.parallel.weights.modes import choose_mode
-from splitreel.parallel.workers.resident import Job
 
 SIZES = {"heads": 8, "head_dim": 16, "blocks": 2, "text_tokens": 128, "audio_width": 64, "audio_tokens": 126}
 LONG, SHORT = (ltx_workload(1, tokens, **SIZES, element_size=4) for tokens in (12288, 32))
@@ -55,19 +52,6 @@ def test_a_named_layout_runs_on_any_number_of_workers(wish, workers):
 def test_exact_degrees_for_other_hardware_are_refused():
     with pytest.raises(ValueError, match="is for 8 workers, but there are 2"):
         choose_layout("ring=2 ulysses=4", LONG, FAST)
-
-
-@pytest.mark.parametrize(
-    ("free", "bandwidth", "mode"),
-    [(60, 1e10, "replicate"), (24, 1e10, "shard"), (24, 1e8, "stream"), (12, 1e10, "stream")],
-)
-def test_auto_weights_take_the_fastest_mode_that_fits_and_say_so(monkeypatch, free, bandwidth, mode):
-    notes = {}
-    job = replace(Job.alone(), machine=replace(FAST, bandwidth=bandwidth), note=notes.__setitem__)
-    job.group.size = 4
-    monkeypatch.setattr(job, "free_bytes", lambda held: free * 10**9)
-    assert choose_mode(job, [10**9] * 40, 5 * 10**9) == mode
-    assert notes["weights"].startswith(mode) and memory.gigabytes(free * 10**9) in notes["weights"]
 
 
 def test_the_projection_is_labelled_and_claims_no_more_than_the_gpus_could_give():

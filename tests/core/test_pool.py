@@ -11,7 +11,6 @@ import pytest
 import torch
 
 from splitreel.parallel.errors import WorkerError
-from splitreel.parallel.workers import crews
 from splitreel.parallel.workers.channel import Channel
 from splitreel.parallel.workers.messages import NotPlainData
 from splitreel.parallel.workers.remote import Remote
@@ -95,23 +94,11 @@ def test_a_model_that_nobody_uses_leaves_when_the_next_arrives(workers):
     assert Remote(workers(2), PROBE, {"name": "dropped"}).call("identity")[0]["born"] != births[1]
 
 
-@pytest.mark.parametrize(("weights", "share"), [("replicate", 1), ("shard", 0.5), ("stream", 0)])
-def test_weights_leave_the_device_when_asked_and_come_back(workers, weights, share):
-    remote = Remote(workers(2, weights=weights), "plugins.core.residents:Layers", {})
-    for _ in range(2):
-        got, expected = remote.call("forward", {"x": torch.randn(4, 1024)})[1]
-        torch.testing.assert_close(got, expected)
-        assert remote.call("resident_bytes") == [share * 6 * 1025 * 1024 * 4] * 2
-        with crews.turn_of(remote.crew):
-            remote.crew.offload()
-        assert remote.call("resident_bytes") == [0, 0]
-
-
 def test_the_caller_learns_when_one_worker_offloads_a_model_for_another(workers):
     first, second = (Remote(workers(2), PROBE, {"name": name}) for name in ("first", "second"))
     first.call("identity")
-    assert first.crew.on_device(first._key)
+    assert first.crew.missing_bytes(first._key, None) == 0
     second.call("crowd_out", {"ranks": [1]})
-    assert not first.crew.on_device(first._key)
+    assert first.crew.missing_bytes(first._key, None) == 100
     assert [worker["offloads"] for worker in first.call("identity")] == [0, 1]
-    assert first.crew.on_device(first._key)
+    assert first.crew.missing_bytes(first._key, None) == 0

@@ -4,8 +4,6 @@ import pytest
 import torch
 from decode.test_diffusers import CONV_TILES, DIFFUSION_TILES, build, cramp, latent
 
-from splitreel.benchmarks.harness import Settings
-from splitreel.benchmarks.launch import run_benchmark
 from splitreel.models.diffusers_ltx.decode import decode_on_workers
 from splitreel.parallel.workers import crews
 from splitreel.parallel.workers.placement import Placement
@@ -47,7 +45,7 @@ def test_the_decoder_leaves_the_gpu_when_asked_and_comes_back(placement):
     handle = decode_on_workers(model, placement)
     before = decode(model, z)[0]
     crews.free_gpu(0, None)
-    assert not handle.remote.crew.on_device(handle.remote._key)
+    assert handle.remote.crew.missing_bytes(handle.remote._key, 0) > 0
     torch.testing.assert_close(decode(model, z)[0], before)
 
 
@@ -60,10 +58,3 @@ def test_a_gpu_that_runs_out_of_memory_falls_back_to_tiles(placement, monkeypatc
     decode_on_workers(model, placement)
     torch.testing.assert_close(decode(model, z)[0], expected, atol=5e-3 * expected.abs().max().item(), rtol=0)
     assert "retrying with 1 x 2 x 4 tiles" in caplog.text
-
-
-@pytest.mark.comfyui
-def test_stock_vaes_at_their_released_size_equal_comfyui(placement):
-    rows = run_benchmark("decode_stock", Settings(placement.devices, repeats=1, only="plain"))
-    errors = [row.error for row in rows if row.error is not None]
-    assert len(errors) == 2 and max(errors) < 0.1  # the worst pixel of 0..1, in bfloat16

@@ -4,6 +4,7 @@ import importlib
 import json
 from contextlib import ExitStack
 from pathlib import Path
+from types import SimpleNamespace
 
 import torch
 from safetensors.torch import save_file
@@ -11,6 +12,7 @@ from safetensors.torch import save_file
 from splitreel.models.comfy_ltx import host
 from splitreel.parallel.hooks import replaced
 from splitreel.parallel.workers import crews
+from splitreel.parallel.workers.crew import Crew
 from splitreel.parallel.workers.placement import Placement
 from splitreel.parallel.workers.remote import Remote
 from splitreel.parallel.workers.resident import Resident
@@ -91,6 +93,29 @@ def large_call(name, placement=None):
     return network.link.remote.call("resident_bytes")
 
 
+def text_encoder_leaves():
+    """The room that the workers ask ComfyUI for in a prompt's second call, and the weights that they then lack."""
+    from splitreel.nodes.model_proxy import launch_model
+    from splitreel.parallel.workers.crew import Crew
+    from splitreel.parallel.workers.host import current_host
+    from splitreel.parallel.workers.placement import Team
+    from support.in_server import load_model
+
+    calls, asked = importlib.import_module("stock.calls"), []
+    model = launch_model(load_model("2.5"), Placement("cpu:2", layout="ulysses"))
+    network, missing_bytes = calls.loaded(model), Crew.missing_bytes
+    crews.release_models()
+    with (  # as if both workers were on ComfyUI's GPU
+        replaced(Team, "gpus", [0, 0]),
+        replaced(Crew, "missing_bytes", lambda crew, key, gpu: missing_bytes(crew, key, None)),
+        replaced(current_host(), "make_room", lambda gpu, num_bytes: asked.append(num_bytes)),
+    ):
+        network.preprocess_text_embeds(torch.randn(1, 9, 192), unprocessed=True)
+        for _ in range(2):
+            calls.run(model, calls.make_call(network, "plain"))
+    return asked, sum(weight.nbytes for weight in network.link.network.transformer_blocks.parameters())
+
+
 def forget_large():
     _large.clear()
 
@@ -111,3 +136,19 @@ def make_room_while_sampling():
     comfy_host.unload_idle_models(torch.device("cpu"), None)
     staying = [name for name, model in models.items() if any(model is each for each in mm.loaded_models())]
     return staying, str(models["proxy"].model.manual_cast_dtype)
+
+
+def summary_with_hidden_gpus():
+    """The launcher's line after a run, on a Windows machine of which ComfyUI shows one card of two."""
+    from splitreel.nodes import summary
+    from splitreel.parallel import nvml
+    from splitreel.parallel.workers import devices
+
+    with (
+        replaced(devices, "sys", SimpleNamespace(platform="win32")),
+        replaced(torch.cuda, "device_count", lambda: 1),
+        replaced(nvml, "num_gpus", lambda: 2),
+    ):
+        team = Placement("auto").team()
+        prompt = {"1": {"class_type": "SplitreelLauncher", "inputs": {"devices": "auto"}}}
+        return summary._lines(prompt, {team: Crew(team).status()})["1"]

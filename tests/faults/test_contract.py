@@ -35,7 +35,7 @@ def hurry(monkeypatch, probe, **seconds):
     ("fault", "message"),
     [
         ("raise", r"rank 1 \(cpu\): RuntimeError: a planted error. Try again"),
-        ("oom", r"rank 1 \(cpu\): out of memory.*Try weights = shard or stream"),
+        ("oom", r"rank 1 \(cpu\): out of memory.*Try weights = stream"),
         ("exit", r"rank 1 \(cpu\): the worker exited with code 3. Look"),
         ("kill", r"rank 1 \(cpu\): the worker was killed by SIGKILL.*fewer workers"),
         ("stop", r"rank 1 \(cpu\): the worker has not answered for 2 s. It was stopped"),
@@ -55,6 +55,14 @@ def test_an_error_on_all_ranks_keeps_the_workers_and_their_weights(probe, fault)
     with pytest.raises(WorkerError, match="all 2 ranks"):
         probe.call("total", {"value": ONES, "fault": fault, "ranks": [0, 1]})
     assert probe.call("identity") == probe.before
+
+
+@pytest.mark.parametrize("fault", ["hip", "cudnn"])
+def test_an_error_inside_a_gpus_libraries_ends_the_workers_even_if_all_raise_it(probe, fault):
+    with pytest.raises(WorkerError, match="all 2 ranks") as caught:
+        probe.call("total", {"value": ONES, "fault": fault, "ranks": [0, 1]})
+    assert_gone([worker["pid"] for worker in probe.before])
+    assert "launcher" not in str(caught.value)  # there is none outside ComfyUI
 
 
 def test_a_message_left_over_never_reaches_the_next_job(probe):

@@ -69,6 +69,7 @@ def test_a_killed_server_leaves_nothing_behind(comfy, tmp_path):
         start = time.monotonic()
         assert_gone([worker["pid"] for worker in pool["workers"]], seconds=10)
         print(f"gone: {time.monotonic() - start:.2f} s")
-    assert [path for path in (tmp_path / "tmp").rglob("*") if not path.is_dir()] == []
+    left = [path for path in (tmp_path / "tmp").rglob("*") if not path.is_dir()]
+    assert [path for path in left if "_remote_module" not in path.name] == []  # older torches write that on import
     assert set(os.listdir("/dev/shm")) <= files
     assert_next_prompt_is_right(comfy, TWO)

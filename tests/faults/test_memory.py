@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from support.graphs import assert_next_prompt_is_right
-from support.processes import shared_size, wait_until
+from support.processes import private_bytes, shared_size, wait_until
 
 pytestmark = pytest.mark.comfyui
 
@@ -33,18 +33,22 @@ def emptied(comfy, count):
 
 
 def peak_growth(comfy, count, weights):
-    """The most that the workers hold together during a call, beyond their size when empty; and their own account."""
+    """The most that the workers hold together during a call, beyond their size when empty.
+
+    Also, for each worker, the weights that it claims to hold afterwards and the growth of its private memory.
+    """
     assert_next_prompt_is_right(comfy, placement(count, weights))
     pids = emptied(comfy, count)
-    sizes = [shared_size(pids)]
+    sizes, private = [shared_size(pids)], list(map(private_bytes, pids))
     with ThreadPoolExecutor(1) as thread:
         call = thread.submit(comfy.call, "faults.inside:large_call", name=NAME, placement=placement(count, weights))
         while not call.done():
             sizes.append(shared_size(pids))
             time.sleep(0.05)
     sizes.append(shared_size(pids))
+    grown = [private_bytes(pid) - before for pid, before in zip(pids, private, strict=True)]
     emptied(comfy, count)
-    return max(sizes) - sizes[0], call.result()
+    return max(sizes) - sizes[0], list(zip(call.result(), grown, strict=True))
 
 
 @pytest.mark.parametrize("weights", ["shard", "stream"])
@@ -54,9 +58,9 @@ def test_an_added_worker_costs_little_host_memory(comfy, checkpoint_bytes, weigh
     print(f"{weights}: {[round(size / checkpoint_bytes, 2) for size in (one, two, four)]} checkpoints")
     assert one > 0.9 * checkpoint_bytes
     assert two - one < 0.2 * checkpoint_bytes and four - two < 2 * 0.2 * checkpoint_bytes
-    for account in accounts:
-        padding = 1.001  # each tensor in a shard starts on a multiple of 256 bytes
-        assert account["held"] <= padding * account["blocks"] / 4 + 2 * account["block"] + account["outside"]
+    # What a worker says that it holds, against what the system says. Weights outside the blocks are views of the file.
+    for held, private in accounts:
+        assert abs(private - held) < 0.1 * checkpoint_bytes
 
 
 def test_five_rounds_of_loading_and_freeing_return_to_the_start(comfy, checkpoint_bytes):
@@ -73,3 +77,9 @@ def test_five_rounds_of_loading_and_freeing_return_to_the_start(comfy, checkpoin
 
 def test_making_room_for_the_workers_spares_what_the_running_node_uses(comfy):
     assert comfy.call("faults.inside:make_room_while_sampling") == [["helper", "proxy"], "torch.bfloat16"]
+
+
+def test_idle_models_leave_before_the_workers_decide_what_fits(comfy):
+    """The text connectors run first and load the model, but bring none of its blocks to the device."""
+    (_, first_step, second_step), blocks = comfy.call("faults.inside:text_encoder_leaves")
+    assert first_step - second_step >= 2 * blocks

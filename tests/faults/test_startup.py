@@ -12,7 +12,9 @@ import pytest
 import torch
 
 from splitreel.parallel.errors import WorkerError
+from splitreel.parallel.links import NCCL_WITHOUT_P2P, open_links
 from splitreel.parallel.workers import muster
+from splitreel.parallel.workers import pool as pool_module
 from splitreel.parallel.workers.crew import Crew
 from splitreel.parallel.workers.devices import parse_devices, worker_environment
 from splitreel.parallel.workers.placement import Team
@@ -36,7 +38,8 @@ print(probe.call("total", {"value": torch.ones(10**5)})[1].sum().item(), *probe.
 @pytest.mark.skipif(sys.version_info < (3, 11), reason="._pth files need Windows or Python 3.11")
 def test_an_embedded_python_starts_the_copy_of_the_pack_that_called(tmp_path):
     pack, python = tmp_path / "my nodes é/Splitreel v0.1", tmp_path / "python embeded/python"
-    shutil.copytree(PACK / "parallel", pack / "parallel")
+    for folder in ("models", "parallel"):
+        shutil.copytree(PACK / folder, pack / folder)
     shutil.copy(PACK / "__init__.py", pack)
     python.parent.mkdir()
     shutil.copy(os.path.realpath(sys.executable), python)
@@ -83,20 +86,58 @@ def test_a_gpu_that_cannot_be_opened_is_named():
         Crew(Team(parse_devices("1", 2))).ready_pool()
 
 
-def test_a_pool_whose_nccl_fails_its_check_starts_again_on_gloo_and_says_so(monkeypatch):
-    join = Pool._join
+@pytest.fixture
+def nccl(monkeypatch):
+    """A crew whose pools do not really start: each try of a backend does what `outcomes` says. All is recorded."""
+    crew, outcomes, tries = Crew(Team(parse_devices("0,1", 2))), {}, []
 
-    def join_with_broken_nccl(pool, allow_nccl):
-        if allow_nccl:
-            pool.backend = "nccl"
-            raise WorkerError("rank 0", "a test message arrived damaged")
-        join(pool, allow_nccl)
+    def join(pool, backend):
+        pool.backend = backend
+        tries.append(backend)
+        if outcomes.get(backend) == "stopped":
+            crew.stop()
+            raise pool.failure.copy()
+        if outcomes.get(backend) == "hangs":
+            raise WorkerError("rank 0", "it waited 120 s for data that never came")
 
-    monkeypatch.setattr(Pool, "_join", join_with_broken_nccl)
-    crew = Crew(Team(parse_devices("cpu:2")))
-    try:
+    for name in ("NCCL_P2P_DISABLE", "SPLITREEL_BACKEND"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr(torch.distributed, "is_nccl_available", lambda: True)
+    monkeypatch.setattr(pool_module, "muster", lambda *_: None)
+    for name, method in (("_join", join), ("_read", lambda *_: None), ("_watch", lambda _: None)):
+        monkeypatch.setattr(Pool, name, method)
+    return crew, outcomes, tries
+
+
+@pytest.mark.parametrize(
+    ("broken", "remedy"),
+    [(["nccl"], "it runs with NCCL_P2P_DISABLE=1"), (["nccl", NCCL_WITHOUT_P2P], "data goes through host memory")],
+)
+def test_nccl_is_tried_without_p2p_before_it_is_given_up(nccl, broken, remedy):
+    crew, outcomes, tries = nccl
+    outcomes.update(dict.fromkeys(broken, "hangs"))
+    crew.ready_pool()
+    assert tries == ["nccl", NCCL_WITHOUT_P2P, "gloo"][: len(broken) + 1]
+    assert f"NCCL failed its start-up check, so {remedy}" in crew.notes["backend"]
+    crew.stop()
+    assert crew.ready_pool().backend == tries[-2] == tries[-1]
+
+
+def test_stopping_workers_while_they_start_does_not_turn_nccl_off(nccl):
+    crew, outcomes, tries = nccl
+    outcomes["nccl"] = "stopped"
+    with pytest.raises(WorkerError, match="they were stopped"):
         crew.ready_pool()
-        status = crew.status()
-    finally:
-        crew.stop()
-    assert status["link"] == "gloo" and "NCCL failed its start-up check" in status["notes"]["backend"]
+    outcomes.clear()
+    crew.ready_pool()
+    assert tries == ["nccl", "nccl"] and "backend" not in crew.notes
+
+
+def test_nccl_is_told_to_keep_off_p2p_before_it_starts(monkeypatch):
+    def start(backend, **_):
+        raise RuntimeError(f"{backend} with NCCL_P2P_DISABLE={os.environ['NCCL_P2P_DISABLE']}")
+
+    monkeypatch.setenv("NCCL_P2P_DISABLE", "0")
+    monkeypatch.setattr(torch.distributed, "init_process_group", start)
+    with pytest.raises(RuntimeError, match="nccl with NCCL_P2P_DISABLE=1"):
+        open_links(NCCL_WITHOUT_P2P, None, 0, 2, "127.0.0.1", torch.device("cuda", 0))

@@ -3,7 +3,6 @@ import functools
 import pytest
 
 from splitreel.models.magi2.config import read_config
-from splitreel.models.magi2.workers import Workers
 from splitreel.parallel.files import file_ref
 from support.magi2_tiny import write_magi2
 
@@ -21,4 +20,6 @@ def config(magi2_folder):
 @pytest.fixture(scope="session")
 def magi2(magi2_folder, config, workers):
     """magi2(3, layout="ring") is the tiny model on three workers. The handles are kept, so that nothing reloads."""
+    from splitreel.models.magi2.workers import Workers  # not at the top: some tests here run with torch alone
+
     return functools.cache(lambda count, **options: Workers(file_ref(magi2_folder), config, workers(count, **options)))

@@ -2,14 +2,11 @@
 
 import time
 
-from splitreel.models.magi2.denoisers import PreviewResident, RefinerResident
 from splitreel.models.magi2.experts import is_expert_weight
-from splitreel.parallel import memory
-
-FREE_BYTES = memory.free_bytes
+from splitreel.models.runner import ModelRunner
 
 
-class Preview(PreviewResident):
+class Reporting(ModelRunner):
     finished_slowly = False
 
     def expert_weights(self, job):
@@ -18,20 +15,13 @@ class Preview(PreviewResident):
             regions = [(line.split()[0].split("-"), line.split()[-1]) for line in maps if ".safetensors" in line]
         return [
             (p.nbytes, next((file for (a, b), file in regions if int(a, 16) <= p.data_ptr() < int(b, 16)), None))
-            for name, p in self.model.named_parameters()
+            for name, p in self.adapter.model.named_parameters()
             if is_expert_weight(name)
         ]
 
     def leave_device(self, job, ranks):
         if job.group.rank in ranks:
             self.offload()
-
-    def pretend_free(self, job, num_bytes):
-        """Until called with None, this worker's device seems to have so much free."""
-        memory.free_bytes = FREE_BYTES if num_bytes is None else lambda device: num_bytes
-
-    def resident_bytes(self, job):
-        return sum(weights.resident_bytes for weights in self._served)
 
     def predict_slowly(self, job, **arguments):
         """Says when it has reached a layer, and lingers there so that a cancel finds it."""
@@ -43,16 +33,8 @@ class Preview(PreviewResident):
             time.sleep(0.3)
 
         job.checkpoint = linger
-        self.predict(job, **arguments)
+        self.forward(job, arguments)
         self.finished_slowly = True
 
     def has_finished_slowly(self, job):
         return self.finished_slowly
-
-
-class Cramped(RefinerResident):
-    """Plans as if the devices were tiny."""
-
-    def __init__(self, job, source):
-        super().__init__(job, source)
-        self._capacity = 0

@@ -12,8 +12,10 @@ from splitreel.models.magi2.pipeline import Magi2Pipeline
 from splitreel.models.magi2.preview import Preview
 from splitreel.models.magi2.refiner import Refiner
 from splitreel.models.magi2.turbo import TurboConfig, TurboDecoder
+from splitreel.models.magi2.workers import Workers
 from splitreel.parallel.files import file_ref
-from support.magi2_tiny import DATA
+from support.magi2_tiny import DATA, VECTORS
+from support.magi2_vectors import check_vector
 
 SHARD = "preview/model-00002-of-00003.safetensors"
 EXPERT = "block.layers.1.mlp.moe_mlp.W_up"
@@ -144,7 +146,6 @@ def test_a_file_that_was_cut_off_is_named(folder, name):
     ("change", "told"),
     [
         (lambda tensors: tensors.pop(EXPERT), f"1 missing ({EXPERT})"),
-        (lambda tensors: tensors.update(stray=torch.zeros(1)), "1 extra (stray)"),
         (lambda tensors: tensors.update({EXPERT: tensors[EXPERT][:40]}), f"{EXPERT} is [40, 32, 48], not [48, 32, 48]"),
         (lambda tensors: tensors.update({EXPERT: tensors[EXPERT].to(torch.float8_e4m3fn)}), f"quantised ({EXPERT}"),
     ],
@@ -152,6 +153,13 @@ def test_a_file_that_was_cut_off_is_named(folder, name):
 def test_a_wrong_tensor_is_named(folder, change, told):
     edit_tensors(folder / SHARD, change)
     assert told in refusal(folder)
+
+
+def test_extra_tensors_are_left_out(folder, config, workers):
+    for name in (SHARD, "stable-audio-open-1.0/model.safetensors"):
+        edit_tensors(folder / name, lambda tensors: tensors.update(stray=torch.zeros(1)))
+    Magi2Pipeline(file_ref(folder))
+    check_vector(VECTORS / "preview_cfg_pair.safetensors", Workers(file_ref(folder), config, workers(1)))
 
 
 def test_a_tensor_missing_from_the_text_encoder_is_not_made_up(folder):

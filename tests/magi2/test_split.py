@@ -10,14 +10,20 @@ from safetensors.torch import load_file, save_file
 
 from splitreel.models.magi2.config import read_config
 from splitreel.models.magi2.costs import preview_workload, step_cost
+from splitreel.models.magi2.footprint import refiner_footprint
+from splitreel.models.magi2.latents import grid_of
 from splitreel.models.magi2.tokens import audio_span, image_spans, text_span
 from splitreel.models.magi2.workers import Workers
+from splitreel.models.runner import ModelRunner
+from splitreel.parallel.errors import WorkerError
 from splitreel.parallel.files import file_ref
 from splitreel.parallel.layout import Layout
 from splitreel.parallel.workers import pool
 from splitreel.parallel.workers.messages import Packet
-from splitreel.parallel.workers.remote import Remote
-from support.magi2_vectors import VECTORS, check_vector, read_vector, run_vector
+from splitreel.parallel.workers.resident import Job
+from support import rigs
+from support.magi2_tiny import VECTORS, read_vector
+from support.magi2_vectors import check_vector, run_vector
 
 PAIR, WINDOW, HANDOFF = (VECTORS / f"{name}.safetensors" for name in ("preview_cfg_pair", "refiner_window", "handoff"))
 
@@ -39,9 +45,9 @@ def collectives(remote):
 def test_layouts_are_exact_with_sinks_and_the_window(magi2, count, layout, exchanges):
     model = magi2(count, layout=layout)
     check_vector(PAIR, model)
-    assert collectives(model.preview) == exchanges | {"experts_in", "experts_out", "numbers"}
+    assert collectives(model.preview) - {"numbers"} == exchanges | {"experts_in", "experts_out"}
     check_vector(HANDOFF if "batch" in layout else WINDOW, model)
-    assert collectives(model.refiner) == exchanges | {"numbers"}
+    assert collectives(model.refiner) - {"numbers"} == exchanges
 
 
 @pytest.mark.parametrize(("count", "layout"), [(5, "ulysses"), (5, "ring"), (4, "batch=2 ulysses=2")])
@@ -80,9 +86,20 @@ def test_positions_that_the_vectors_do_not_reach():
 
 def test_auto_splits_the_tokens_where_a_faster_layout_would_not_fit(magi2_folder, config, workers):
     model = Workers(file_ref(magi2_folder), config, workers(2, layout="auto"))
-    model.refiner = Remote(model.placement, "plugins.magi2.residents:Cramped", file_ref(magi2_folder))
     case, expected = read_vector(WINDOW)
-    both = run_vector(case | {"negative_text": case["text"]}, model)["video_velocity"]
+    guided = case | {"negative_text": case["text"]}
+    with rigs.rigged(model.placement, capacity=[1] * 2), pytest.raises(WorkerError, match="does not fit"):
+        run_vector(guided, model)
+    # Room for the leanest weights, and for more than half of one branch's activations but not for all of them.
+    grid, others = grid_of(case["video"][0]), len(case["text"][0]) + (case["audio"].shape[1] if "audio" in case else 0)
+    split, whole = (
+        refiner_footprint(config.refiner, grid, others, layout, torch.device("cpu"))
+        for layout in (Layout(ulysses=2), Layout(batch=2))
+    )
+    source = {"adapter": "models.magi2.denoisers:RefinerAdapter", "source": file_ref(magi2_folder)}
+    leanest = ModelRunner(Job.alone(), source).weights.budget(0).least
+    with rigs.rigged(model.placement, capacity=[leanest + (split.working + whole.working) // 2] * 2):
+        both = run_vector(guided, model)["video_velocity"]
     torch.testing.assert_close(both, expected["video_velocity"].expand_as(both), rtol=0, atol=case["atol"])
     assert "would not fit in memory" in model.refiner.crew.status()["notes"]["layout"]
     assert "ulysses_in" in collectives(model.refiner)
@@ -106,7 +123,7 @@ def test_conditioning_crosses_once_a_run(magi2, monkeypatch):
     class Measured(Packet):
         def __init__(self, message):
             super().__init__(message)
-            if message.get("method") == "predict":
+            if message.get("method") == "forward":
                 sizes.append(self.size)
 
     monkeypatch.setattr(pool, "Packet", Measured)

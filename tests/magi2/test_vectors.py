@@ -13,7 +13,8 @@ import pytest
 from splitreel.models.magi2.config import read_config
 from splitreel.models.magi2.workers import Workers
 from splitreel.parallel.files import file_ref
-from support.magi2_vectors import VECTORS, check_vector, is_vector
+from support.magi2_tiny import VECTORS
+from support.magi2_vectors import check_vector, is_vector
 
 FOLDER = Path(os.environ.get("SPLITREEL_MAGI2_VECTORS") or VECTORS).absolute()
 FILES = sorted(filter(is_vector, FOLDER.rglob("*.safetensors")))

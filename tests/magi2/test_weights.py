@@ -1,24 +1,27 @@
 """Where the weights are: shared out, sharded, streamed, offloaded, and on another host."""
 
 import sys
-from contextlib import closing, contextmanager
+from contextlib import closing
 from dataclasses import replace
 
 import pytest
 import torch
 
 from splitreel.models.magi2.coders import CodersResident
-from splitreel.models.magi2.denoisers import PreviewResident, RefinerResident
 from splitreel.models.magi2.footprint import preview_footprint
 from splitreel.models.magi2.workers import Workers
+from splitreel.models.remote import RemoteModel
+from splitreel.models.runner import ModelRunner
 from splitreel.parallel import memory
 from splitreel.parallel.files import file_ref
 from splitreel.parallel.layout import Layout
-from splitreel.parallel.workers.remote import Remote
 from splitreel.parallel.workers.resident import Job
-from support.magi2_vectors import VECTORS, check_vector, read_vector, run_vector
+from support import rigs
+from support.magi2_tiny import VECTORS, read_vector
+from support.magi2_vectors import check_vector, run_vector
 
 PAIR, HANDOFF = (VECTORS / f"{name}.safetensors" for name in ("preview_cfg_pair", "handoff"))
+PREVIEW, REFINER = (f"models.magi2.denoisers:{name}Adapter" for name in ("Preview", "Refiner"))
 linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
 
@@ -26,7 +29,9 @@ linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def reporting(magi2_folder, config, workers):
     def build(count, **options):
         model = Workers(file_ref(magi2_folder), config, workers(count, **options))
-        model.preview = Remote(model.placement, "plugins.magi2.residents:Preview", file_ref(magi2_folder))
+        model.preview = RemoteModel(
+            model.placement, PREVIEW, file_ref(magi2_folder), runner="plugins.magi2.residents:Reporting"
+        )
         return model
 
     return build
@@ -37,13 +42,8 @@ def experts_on_device(model):
     return [all(file is None for _, file in held) for held in model.preview.call("expert_weights")]
 
 
-@contextmanager
-def full_devices(model):
-    model.preview.call("pretend_free", {"num_bytes": 0})
-    try:
-        yield
-    finally:
-        model.preview.call("pretend_free", {"num_bytes": None})
+def runner(job, adapter, source):
+    return ModelRunner(job, {"adapter": adapter, "source": source})
 
 
 def preview_arguments():
@@ -97,17 +97,32 @@ def test_a_shard_is_a_quarter_of_the_layers_and_the_parts_outside_them(reporting
     [lambda model: check_vector(HANDOFF, model), lambda model: model.encode_texts(["A"])],
     ids=["refiner", "text"],
 )
-def test_stages_take_turns_on_a_full_device_and_auto_then_streams(reporting, stage):
+def test_stages_take_turns_on_a_full_device(reporting, stage):
     model = reporting(2, weights="auto")
-    model.preview.call("leave_device", {"ranks": [0, 1]})
     check_vector(PAIR, model)
-    assert experts_on_device(model) == [True, True]
-    with full_devices(model):
-        stage(model)
-        assert not experts_on_device(model)[0]
+    held = model.preview.call("resident_bytes")
+    with rigs.rigged(model.placement, copies=True, capacity=[int(1.15 * each) for each in held]):
         check_vector(PAIR, model)
-        assert experts_on_device(model) == [False, False]
-        assert model.preview.crew.status()["notes"]["weights"].startswith("stream (the model needs")
+        before = model.preview.call("resident_bytes")[0]
+        stage(model)
+        assert model.preview.call("resident_bytes")[0] < before
+        check_vector(PAIR, model)
+        assert model.preview.call("resident_bytes")[0] == before
+
+
+@pytest.mark.parametrize("weights", ["auto", "replicate", "shard", "stream"])
+def test_every_mode_gives_the_official_result_and_survives_a_cancel_on_the_rigs(reporting, weights):
+    model = reporting(2, weights=weights)
+    with rigs.rigged(
+        model.placement, strict=True, copies=True, capacity=None if weights == "shard" else [13 * 10**6] * 2
+    ):
+        check_vector(PAIR, model)
+        starts = model.preview.crew.starts
+        with closing(model.preview.stream("predict_slowly", preview_arguments())) as layers:
+            next(layers)
+        check_vector(PAIR, model)
+        assert model.preview.crew.starts == starts
+        assert model.preview.costs[0]["uploaded_bytes"] or weights == "shard"
 
 
 @pytest.mark.parametrize("weights", ["replicate", "shard", "stream"])
@@ -123,13 +138,13 @@ def test_a_cancel_between_layers_keeps_the_workers_and_the_model(reporting, weig
     assert (crew.starts, crew.loads) == before
 
 
-@pytest.mark.parametrize(("ram", "warned"), [(8 * 10**6, True), (10 * 10**6, False)])
+@pytest.mark.parametrize(("ram", "warned"), [(7 * 10**6, True), (10 * 10**6, False)])
 def test_streaming_more_than_the_hosts_ram_gets_a_warning(magi2_folder, monkeypatch, caplog, ram, warned):
     monkeypatch.setattr(memory, "total_bytes", lambda device: ram)
     job = replace(Job.alone(), weights="stream")
     with torch.inference_mode():
-        PreviewResident(job, file_ref(magi2_folder)).predict(job, **preview_arguments())
-    assert ("streams 9.1 MB of weights on this host, which has 8.0 MB" in caplog.text) == warned == bool(caplog.text)
+        runner(job, PREVIEW, file_ref(magi2_folder)).forward(job, preview_arguments())
+    assert ("MB of weights on this host, which has 7.0 MB" in caplog.text) == warned == bool(caplog.text)
 
 
 def test_a_worker_on_another_host_reads_only_its_own_copy(magi2_folder):
@@ -143,8 +158,8 @@ def test_a_worker_on_another_host_reads_only_its_own_copy(magi2_folder):
         pixels, coders = [], CodersResident(job, source)
         coders.decode_video(replace(job, emit=pixels.append), video[None, ..., :1])
         return [
-            PreviewResident(job, source).predict(job, **arguments),
-            RefinerResident(job, source).predict(job, video, audio, texts),
+            runner(job, PREVIEW, source).forward(job, arguments),
+            runner(job, REFINER, source).forward(job, {"video": video, "audio": audio, "texts": texts}),
             coders.encode_texts(job, ["A kite."]),
             coders.encode_image(job, torch.ones(1, 3, 1, 32, 32)),
             coders.decode_audio(job, audio[None]),

@@ -9,6 +9,7 @@ from safetensors.torch import load_file, save_file
 
 from splitreel.models import pipeline_output
 from splitreel.models.diffusers_ltx import tiny
+from splitreel.models.diffusers_ltx.folder import files_to_download
 from splitreel.models.pipeline import Lora, Prompt, Settings, Video
 from splitreel.models.pipeline_folders import find_pipelines, open_pipeline
 from splitreel.models.pipeline_output import write_mp4
@@ -102,6 +103,15 @@ def test_weights_that_do_not_fit_their_config(folder, workers):
     save_file(tensors, folder / "text_encoder/model.safetensors")
     with pytest.raises(WorkerError, match=r"text_encoder lacks the tensor .*up_proj"):
         opened(folder).on(workers(2)).encode("A fox.")
+
+
+def test_of_two_sets_of_text_encoder_shards_the_one_that_transformers_reads_is_fetched(folder):
+    """Lightricks/LTX-2 has both."""
+    for stem in ("diffusion_pytorch_model", "model"):
+        index = {"weight_map": {"weight": f"{stem}-00001-of-00001.safetensors"}}
+        (folder / f"text_encoder/{stem}.safetensors.index.json").write_text(json.dumps(index))
+    fetched = [name for name in files_to_download(folder, False) if name.startswith("text_encoder/")]
+    assert fetched == ["text_encoder/model-00001-of-00001.safetensors"]
 
 
 def test_only_pipelines_are_listed(folder, tmp_path):

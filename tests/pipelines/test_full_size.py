@@ -7,9 +7,12 @@ from torch.overrides import TorchFunctionMode
 
 from splitreel.models.diffusers_ltx import inputs, tiny
 from splitreel.models.diffusers_ltx.split import SplitTransformer
+from splitreel.parallel.attention.chooser import Kernels
 from splitreel.parallel.attention.partial import nothing_seen
 from splitreel.parallel.attention.split import SplitAttention
+from splitreel.parallel.group import Group
 from splitreel.parallel.layout import Layout, Mesh
+from support.allocator import CountingAllocator, LaggingLink
 from support.magi2_dry import Meter, lone_rank
 
 BLOCKS, WIDTH, TOKENS = 2, 4096, 16 * 22 * 40
@@ -32,9 +35,8 @@ class Fused(TorchFunctionMode):
         return self.kernel(*(kwargs[name].transpose(1, 2) for name in ("query", "key", "value"))).out.transpose(1, 2)
 
 
-def first_rank(layout, from_image=False):
-    """What it computed and held, what it sent, and the memory that was set aside for it."""
-    config, group = tiny.build_transformer("ltx-2.5").config, lone_rank(layout.workers, "meta")
+def released_call(from_image=False):
+    config = tiny.build_transformer("ltx-2.5").config
     with torch.device("meta"):
         model = diffusers.LTX2VideoTransformer3DModel.from_config(config, **RELEASED).bfloat16().requires_grad_(False)
         shapes = {
@@ -48,14 +50,20 @@ def first_rank(layout, from_image=False):
         arguments |= {"timestep": torch.empty(1, TOKENS) if from_image else sigma, "audio_timestep": sigma}
     arguments |= {"sigma": sigma, "num_frames": 16, "height": 22, "width": 40, "audio_num_frames": 126}
     arguments["use_cross_timestep"] = True
+    return model, arguments
+
+
+def first_rank(layout):
+    """What it computed, and what it sent."""
+    (model, arguments), group = released_call(), lone_rank(layout.workers, "meta")
     with Meter("meta") as meter, Fused() as fused:
         SplitTransformer(model)(arguments, SplitAttention(Mesh.of(group, layout), TOKENS, fused.kernel))
     meter.flops += fused.flops
-    return meter, group.traffic.bytes_sent, inputs.working_bytes(model.config, arguments, layout.workers)
+    return meter, group.traffic.bytes_sent
 
 
 def test_little_is_repeated_on_eight_ranks():
-    whole, (share, sent, _) = first_rank(Layout())[0], first_rank(Layout(ulysses=8))
+    whole, (share, sent) = first_rank(Layout())[0], first_rank(Layout(ulysses=8))
     assert whole.flops / share.flops > 7.4
     video = sum(sent.values()) - sent["replicated"]
     assert video == BLOCKS * 4 * (TOKENS // 8) * (WIDTH * 7 // 8) * 2  # Q, K, V and the result, in two bytes
@@ -66,5 +74,8 @@ def test_little_is_repeated_on_eight_ranks():
     "layout", [Layout(), Layout(ulysses=8), Layout(ring=2, ulysses=4), Layout(ring=2, relay=True)], ids=str
 )
 def test_the_memory_that_is_set_aside_is_enough(layout, from_image):
-    meter, _, set_aside = first_rank(layout, from_image)
-    assert meter.peak <= set_aside <= 2 * meter.peak
+    model, arguments = released_call(from_image)
+    mesh = Mesh.of(Group(LaggingLink(), range(layout.workers), 0, torch.device("meta")), layout)
+    with torch.inference_mode(), CountingAllocator() as allocator:
+        SplitTransformer(model)(arguments, SplitAttention(mesh, TOKENS, Kernels(check=False)))
+    assert allocator.peak <= inputs.activation_bytes(model.config, arguments, layout) <= 1.25 * allocator.peak

@@ -1,23 +1,20 @@
 """Pipelines on a crowded device, and cancelled in the middle of a step."""
 
+from dataclasses import replace
+
 import pytest
 import torch
+from safetensors.torch import load_file
 
-from splitreel.models.pipeline import Settings
+from splitreel.models.diffusers_ltx import tiny
+from splitreel.models.pipeline import Lora, Settings
 from splitreel.models.pipeline_folders import open_pipeline
+from splitreel.parallel.errors import WorkerError
 from splitreel.parallel.files import file_ref
-from splitreel.parallel.workers import crews, host
-from splitreel.parallel.workers.remote import Remote
+from splitreel.parallel.workers import host
+from support import rigs
 
 SMALL = Settings(width=96, height=96, frames=9, steps=2)
-
-
-@pytest.fixture
-def pretend_free(workers):
-    crews.release_models()
-    scarcity = Remote(workers(2), "plugins.pipelines.residents:Scarcity", None)
-    yield lambda free: scarcity.call("pretend", {"free": free})
-    scarcity.call("pretend", {"free": None})
 
 
 def sampled(ltx_folder, placement):
@@ -27,32 +24,62 @@ def sampled(ltx_folder, placement):
 
 
 @pytest.mark.parametrize("weights", ["replicate", "shard"])
-def test_the_text_encoder_and_the_transformer_take_turns(ltx_folder, workers, pretend_free, weights):
-    pipeline, prompt, expected = sampled(ltx_folder, workers(2, weights=weights))
-    transformer = pipeline.components.transformer.remote
-    held = transformer.call("resident_bytes")
-    pipeline.encode("There is room for both.", "")
-    assert transformer.call("resident_bytes") == held
+def test_the_text_encoder_and_the_transformer_take_turns(ltx_folder, workers, weights):
+    placement = workers(2, weights=weights)
+    with rigs.rigged(placement):
+        pipeline, prompt, expected = sampled(ltx_folder, placement)
+        transformer = pipeline.components.transformer.remote
+        held = transformer.call("resident_bytes")
+        pipeline.encode("There is room for both.", "")
+        assert transformer.call("resident_bytes") == held
 
-    pretend_free(0)
-    pipeline.encode("There is no room.", "")
-    assert transformer.call("resident_bytes") == [0, held[1]]  # only the first worker encodes
-    assert torch.equal(pipeline.sample(prompt, SMALL).video, expected)
-    assert transformer.call("resident_bytes") == held
-
-
-def test_auto_becomes_leaner_when_a_larger_job_would_not_fit(ltx_folder, workers, pretend_free):
-    pipeline, prompt, expected = sampled(ltx_folder, workers(2))
-    notes = pipeline.components.transformer.remote.crew.notes
-    assert notes["weights"].startswith("replicate")
-    pretend_free(1000)
-    pipeline.sample(prompt, Settings(width=192, height=192, frames=9, steps=1))
-    assert notes["weights"].startswith("stream")
-    assert torch.equal(pipeline.sample(prompt, SMALL).video, expected)
+        rigs.install(placement, fresh=False, capacity=held)
+        pipeline.encode("There is no room.", "")
+        first, second = transformer.call("resident_bytes")
+        assert first < held[0] and second == held[1]  # only the first worker encodes
+        rigs.install(placement, fresh=False)
+        assert torch.equal(pipeline.sample(prompt, SMALL).video, expected)
+        assert transformer.call("resident_bytes") == held
 
 
-@pytest.mark.parametrize(("layout", "weights"), [("ulysses", "replicate"), ("ring=2 relay", "shard")])
-def test_a_cancel_keeps_the_workers_and_their_weights(ltx_folder, workers, monkeypatch, layout, weights):
+def test_auto_keeps_fewer_weights_for_a_larger_job(tmp_path, workers):
+    deep = tiny.save_pipeline(tmp_path, "ltx-2.5", tiny.Size(layers=8))
+    with rigs.rigged(workers(2), strict=True, copies=True) as placement:
+        pipeline, prompt, expected = sampled(lambda family: deep, placement)
+        transformer = pipeline.components.transformer.remote
+        assert transformer.crew.notes["weights"].startswith("replicate")
+        held = transformer.call("resident_bytes")
+        rigs.install(placement, fresh=False, strict=True, copies=True, capacity=[each + 2 * 10**6 for each in held])
+        with pytest.raises(WorkerError, match=r"does not fit: rank 0 needs .* MB free"):
+            pipeline.sample(prompt, Settings(width=768, height=512, frames=97, steps=1))
+        pipeline.sample(prompt, Settings(width=384, height=320, frames=25, steps=1))
+        assert transformer.crew.notes["weights"].startswith("partial")
+        assert torch.equal(pipeline.sample(prompt, SMALL).video, expected)
+
+
+@pytest.mark.parametrize("weights", ["replicate", "shard"])
+def test_a_lora_change_moves_only_the_lora(ltx_folder, workers, lora_file, weights):
+    with rigs.rigged(workers(2, weights=weights), strict=True, copies=True) as placement:
+        pipeline, prompt, expected = sampled(ltx_folder, placement)
+        factors = sum(tensor.nbytes for tensor in load_file(lora_file).values())
+
+        def uploaded(*loras):
+            video = pipeline.sample(prompt, replace(SMALL, steps=1, loras=loras)).video
+            assert not torch.equal(video, expected)
+            return pipeline.components.transformer.remote.costs[0]["uploaded_bytes"]
+
+        changes = (Lora(file_ref(lora_file)),), (Lora(file_ref(lora_file), 0.5),), ()
+        assert [uploaded(*loras) for loras in changes] == [factors, 0, 0]
+        assert torch.equal(pipeline.sample(prompt, SMALL).video, expected)
+
+
+@pytest.mark.parametrize(
+    ("layout", "weights"),
+    [("ulysses", "auto"), ("ring", "replicate"), ("ring=2 relay", "shard"), ("ulysses", "stream")],
+)
+def test_a_cancel_keeps_the_workers_and_their_weights(ltx_folder, workers, monkeypatch, request, layout, weights):
+    rigs.install(workers(2), strict=True, copies=True)
+    request.addfinalizer(lambda: rigs.install(workers(2)))
     pipeline, prompt, expected = sampled(ltx_folder, workers(2, layout=layout, weights=weights))
     crew, steps = pipeline.components.transformer.remote.crew, []
     before = crew.starts, crew.loads

@@ -35,6 +35,8 @@ def run_diffusers(pipe, family, generator=None, **changes):
     arguments = {"width": 96, "height": 96, "num_frames": 17, "num_inference_steps": 2, "output_type": "pt"}
     if family == "ltx-video":
         arguments |= {"decode_timestep": 0.05, "decode_noise_scale": 0.025}
+    if family == "ltx-2.0":  # as diffusers documents it for this generation
+        arguments |= {"use_cross_timestep": False, "spatio_temporal_guidance_blocks": [29]}
     if family == "ltx-2.5":
         arguments |= {"sigmas": DISTILLED_SIGMA_VALUES, **UNGUIDED}
     generator = generator or torch.Generator().manual_seed(7)

@@ -1,17 +1,23 @@
 """Single calls of the network, stock against launched. Runs inside ComfyUI."""
 
+import gc
 from pathlib import Path
 
+import comfy.cli_args
 import comfy.model_management
 import comfy.sd
 import comfy.utils
 import folder_paths
 import torch
+from stock.inspector import mapped_share
 
 from splitreel.models.comfy_ltx import tiny
 from splitreel.nodes.model_proxy import launch_model
+from splitreel.parallel.hooks import replaced
 from splitreel.parallel.workers.messages import map_leaves
 from splitreel.parallel.workers.placement import Placement
+from splitreel.parallel.workers.remote import Remote
+from support import rigs
 from support.in_server import difference, load_model
 from support.ltx_files import FILES
 
@@ -112,7 +118,14 @@ def costs(name, placement, kind="plain", calls=1):
     for _ in range(calls + 1):
         run(launched, make_call(network, kind, batch=1))
     remote = network.link.remote
-    return {"costs": remote.costs, "blocks": len(network.transformer_blocks), "bytes": remote.call("resident_bytes")}
+    stored = comfy.utils.load_torch_file(str(Path(folder_paths.models_dir, FILES[name])))
+    block_bytes = sum(tensor.nbytes for key, tensor in stored.items() if ".transformer_blocks." in key)
+    return {
+        "costs": remote.costs,
+        "blocks": len(network.transformer_blocks),
+        "bytes": remote.call("resident_bytes"),
+        "block_bytes": block_bytes,
+    }
 
 
 def lora_effects(placement):
@@ -126,3 +139,58 @@ def lora_effects(placement):
         "half": difference(run(with_lora(launched, 0.5), call), run(with_lora(stock, 0.5), call)),
         "removed": difference(run(launched, call), base),
     }
+
+
+def rig(placement, **options):
+    rigs.install(Placement(**placement), **options)
+
+
+def table_patch(placement):
+    """A patch on a parameter of a block itself, which is no layer's weight, against stock."""
+    stock = load_model("2.5").clone()
+    table = stock.model.diffusion_model.transformer_blocks[0].scale_shift_table
+    assert stock.add_patches({"diffusion_model.transformer_blocks.0.scale_shift_table": (torch.ones_like(table),)})
+    call = make_call(stock.model.diffusion_model, "plain")
+    return difference(run(launch_model(stock, Placement(**placement)), call), run(stock, call))
+
+
+def kept_loras(placement):
+    """How many sets of LoRA tensors the workers keep: with a LoRA, after a second load of it, and once it is gone."""
+    launched = launch_model(load_model("2.5"), Placement(**placement))
+    remote, call = launched.model.diffusion_model.link.remote, make_call(launched.model.diffusion_model, "plain")
+
+    def after_running(model):
+        run(model, call)
+        return len(remote.crew.ledgers[remote._key]._slots.keys() - {"patches"})
+
+    def forget():
+        comfy.model_management.unload_model_and_clones(launched)
+        gc.collect()
+
+    forget()
+    first, second = with_lora(launched), with_lora(launched, 0.5)
+    counts = [after_running(first), after_running(second), after_running(launched)]
+    del first, second
+    forget()
+    return [*counts, after_running(launched)]
+
+
+def fp8_worker(placement):
+    """The error under weight_dtype=fp8, and whether a worker has made a private copy of a weight that it streams."""
+    stock = load_model("2.5", torch.float8_e4m3fn)
+    launched, call = launch_model(stock, Placement(**placement)), make_call(stock.model.diffusion_model, "plain")
+    error = difference(run(launched, call), run(stock, call))
+    return error, Remote(Placement(**placement), "plugins.stock.inspector:Inspector", None).call("mapped_shares")
+
+
+def under_highvram():
+    """The share of the caller's weights that are views of the file, and the errors, as the graph changes."""
+    stock = load_model("2.5")
+    network, call = stock.model.diffusion_model, make_call(stock.model.diffusion_model, "plain")
+    expected, launched = run(stock, call), launch_model(stock, Placement("cpu:2", layout="ulysses"))
+    with replaced(comfy.cli_args.args, "highvram", True):
+        shares = [mapped_share(network)]
+        errors = [difference(run(launched, call), expected)["absolute"]]
+        shares.append(mapped_share(network))
+        errors.append(difference(run(stock, call), expected)["absolute"])
+        return [*shares, mapped_share(network)], errors

@@ -1,11 +1,20 @@
 """Every kind of call of the network, against the live stock result."""
 
+import sys
+
 import pytest
+
+from support.comfy_server import PromptFailed
+from support.graphs import start_sampling
 
 pytestmark = pytest.mark.comfyui
 
 FAMILIES = ["video", "2.0", "2.3", "2.5"]
 HARD_KINDS = ["prime", "two_tokens", "inpaint", "guides_mask", "guides_hidden", "iclora"]
+
+
+MODES = ["auto", "replicate", "shard", "stream"]
+linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
 
 def on(count, layout="ulysses", **options):
@@ -66,6 +75,69 @@ def test_a_lora_after_the_launcher_applies_changes_and_comes_off(comfy, weights)
     assert effects.pop("effect")["absolute"] > 0.05
     assert effects["removed"]["absolute"] == 0
     assert_within(effects, "absolute", 1e-4)
+
+
+@pytest.fixture
+def rig(comfy):
+    """Two workers on the strict link, with forced copies and devices of a given size."""
+    yield lambda capacity=None: comfy.call(
+        "stock.calls:rig", placement=on(2), strict=True, copies=True, capacity=capacity and [capacity] * 2
+    )
+    comfy.call("stock.calls:rig", placement=on(2))
+
+
+@pytest.mark.parametrize("weights", MODES)
+@pytest.mark.parametrize(("name", "capacity"), [("2.5-deep", 15_000_000), ("2.5-deep-int8", 7_500_000)])
+def test_a_model_that_only_partly_fits_matches_stock_on_the_rigs(comfy, rig, name, capacity, weights):
+    rig(None if weights == "shard" else capacity)
+    placement = on(2, "ulysses" if "int8" in name else "ring=2 relay", weights=weights)
+    errors = comfy.call("stock.calls:compare", name=name, placement=placement, lora=True, kinds=["plain", "iclora"])
+    assert_within(errors, *(("relative", 0.02) if "int8" in name else ("absolute", 1e-4)))
+    note = comfy.pool("cpu:2")["notes"]["weights"]
+    assert note.startswith(weights if weights in ("shard", "stream") else "partial"), note
+
+
+@pytest.mark.parametrize("weights", MODES)
+def test_a_cancel_on_the_rigs_keeps_the_workers(comfy, rig, weights):
+    rig(None if weights == "shard" else 22_000_000)
+    launcher = on(2, "ring", weights=weights)
+    prompt, before = start_sampling(comfy, launcher, size=(96, 64, 17), calls=2, name="2.5-deep")
+    comfy.post("/interrupt")
+    with pytest.raises(PromptFailed, match="interrupted"):
+        comfy.wait(prompt, 60)
+    errors = comfy.call("stock.calls:compare", name="2.5-deep", placement=launcher, kinds=["plain"])
+    assert_within(errors, "absolute", 1e-4)
+    assert comfy.pool("cpu:2")["starts"] == before["starts"]
+
+
+def test_a_relay_uploads_no_weight_twice(comfy, rig):
+    rig()
+    report = comfy.call("stock.calls:costs", name="2.5", placement=on(2, "ring=2 chunks=2 relay", weights="stream"))
+    assert [cost["uploaded_bytes"] for cost in report["costs"]] == [report["block_bytes"]] * 2
+
+
+@pytest.mark.parametrize("weights", MODES)
+def test_a_patch_on_a_blocks_own_table_does_what_it_does_in_stock(comfy, weights):
+    assert comfy.call("stock.calls:table_patch", placement=on(2, weights=weights))["absolute"] <= 1e-4
+
+
+def test_workers_keep_a_loras_tensors_once_and_only_while_comfyui_does(comfy):
+    comfy.post("/free", {"unload_models": True, "free_memory": True})  # earlier graphs' LoRAs are still cached
+    comfy.call("stock.calls:rig", placement=on(2))
+    assert comfy.call("stock.calls:kept_loras", placement=on(2)) == [1, 1, 1, 0]
+
+
+@linux
+def test_fp8_weights_are_cast_on_the_device_and_not_copied_on_the_host(comfy, rig):
+    rig()
+    error, mapped = comfy.call("stock.calls:fp8_worker", placement=on(2, weights="stream"))
+    assert error["absolute"] <= 1e-4 and mapped == [[1.0], [1.0]]
+
+
+@linux
+def test_under_highvram_the_callers_copy_gives_way_and_comes_back(comfy):
+    mapped, (launched_error, stock_error) = comfy.call("stock.calls:under_highvram")
+    assert mapped == [0, 1, 0] and launched_error <= 1e-4 and stock_error == 0
 
 
 def test_an_ltx_2_block_takes_three_collectives_and_sends_no_video_for_audio(comfy):

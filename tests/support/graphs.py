@@ -119,9 +119,11 @@ def assert_next_prompt_is_right(comfy, launcher):
     assert error(comfy, "launched", "stock") <= 1e-4
 
 
-def start_sampling(comfy, launcher, size=(256, 256, 17), calls=4):
+def start_sampling(comfy, launcher, size=(256, 256, 17), calls=4, name="2.5"):
     """Queue a prompt that would run for minutes, and return its id and the pool's status once it is under way."""
     target = comfy.pool(launcher["devices"])["calls"] + calls
-    prompt = comfy.queue(text_to_latent(launcher, "never", size=size, seed=comfy.fresh_seed(), steps=5000, cfg=1.0))
+    prompt = comfy.queue(
+        text_to_latent(launcher, "never", name, size=size, seed=comfy.fresh_seed(), steps=5000, cfg=1.0)
+    )
     wait_until(lambda: comfy.pool(launcher["devices"])["calls"] >= target, 180, "sampling starts")
     return prompt, comfy.pool(launcher["devices"])

@@ -57,6 +57,9 @@ class _NoLink:
     def start(self, sends, recvs):
         return lambda: None
 
+    def mark(self):
+        return None
+
 
 def lone_rank(size, device, rank=0):
     """A group whose messages are counted and go nowhere."""

@@ -10,20 +10,39 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 
 DATA = Path(__file__).parents[1] / "data" / "magi2"
+VECTORS = DATA / "vectors"
 TEXT_WIDTH = 80
 
 
 def write_magi2(folder):
     """Write every component to `folder` and return it. Sizes are multiples of 16; try 64x32 and 5 frames."""
-    folder = Path(folder)
-    for name in ("preview", "refiner", "turbo_vae", "stable-audio-open-1.0"):
-        shutil.copytree(DATA / name, folder / name)
-    _write_configs(folder)
-    for name in ("preview", "refiner"):
-        write_index(folder / name)
+    folder = write_transformers(Path(folder))
+    for name in ("turbo_vae", "stable-audio-open-1.0"):
+        shutil.copytree(DATA / name, folder / name, dirs_exist_ok=True)
     _write_text_encoder(folder / "text_encoder")
     _write_wan_vae(folder / "vae")
     return folder
+
+
+def write_transformers(folder):
+    """The preview and the refiner alone, which need no library but torch."""
+    for name in ("preview", "refiner"):
+        shutil.copytree(DATA / name, folder / name)
+        write_index(folder / name)
+    _write_configs(folder)
+    return folder
+
+
+def read_vector(path):
+    """Its inputs and scalars in one dict, and its expected outputs."""
+    with safe_open(path, "pt") as file:
+        tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+        scalars = json.loads(file.metadata()["json"])
+    inputs, outputs = (
+        {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
+        for prefix in ("in.", "out.")
+    )
+    return scalars | inputs, outputs
 
 
 def write_index(folder):

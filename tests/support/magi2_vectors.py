@@ -1,6 +1,5 @@
 """Running a file of reference vectors on MAGI-2's workers."""
 
-import json
 from functools import partial
 
 import torch
@@ -9,27 +8,13 @@ from safetensors import safe_open
 from splitreel.models.magi2.audio import resample
 from splitreel.models.magi2.sampler import add_noise, denoise, guide, make_solver, upsample
 
-from .magi2_tiny import DATA
-
-VECTORS = DATA / "vectors"
+from .magi2_tiny import read_vector
 
 
 def is_vector(path):
     """Weights are safetensors files too."""
     with safe_open(path, "pt") as file:
         return any(name.startswith("out.") for name in file.keys())  # noqa: SIM118
-
-
-def read_vector(path):
-    """Its inputs and scalars in one dict, and its expected outputs."""
-    with safe_open(path, "pt") as file:
-        tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-        scalars = json.loads(file.metadata()["json"])
-    inputs, outputs = (
-        {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
-        for prefix in ("in.", "out.")
-    )
-    return scalars | inputs, outputs
 
 
 def check_vector(path, model):

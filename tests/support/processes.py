@@ -1,5 +1,6 @@
 """Watching processes that the tests have started."""
 
+import contextlib
 import time
 
 import psutil
@@ -28,3 +29,24 @@ def assert_gone(pids, seconds=10):
 def shared_size(pids):
     """Bytes of memory, with each shared page counted once over all that map it."""
     return sum(psutil.Process(pid).memory_full_info().pss for pid in pids)
+
+
+def private_bytes(pid):
+    """A process's anonymous memory, which is all that it cannot hand back to the page cache. Linux only."""
+    try:
+        with open(f"/proc/{pid}/status") as status:
+            return next((1024 * int(line.split()[1]) for line in status if line.startswith("RssAnon:")), 0)
+    except OSError:
+        return 0
+
+
+def peak_private_bytes(roots, is_done, seconds):
+    """The most that the processes `roots()` and their children held together, until `is_done()`."""
+    peak, deadline = 0, time.monotonic() + seconds
+    while not is_done():
+        assert time.monotonic() < deadline, f"not done within {seconds} s"
+        with contextlib.suppress(psutil.NoSuchProcess):
+            pids = {each.pid for pid in roots() for each in (psutil.Process(pid), *psutil.Process(pid).children(True))}
+            peak = max(peak, sum(map(private_bytes, pids)))
+        time.sleep(0.2)
+    return peak

@@ -1,0 +1,62 @@
+"""The activations of one rank's part of a call, counted and estimated. Runs inside ComfyUI."""
+
+import functools
+
+import torch
+from comfy.ldm.modules.attention import attention_pytorch
+
+from splitreel.models.comfy_ltx import forward, tiny
+from splitreel.parallel.attention.chooser import Kernels
+from splitreel.parallel.group import Group
+from splitreel.parallel.hooks import replaced
+from splitreel.parallel.layout import Layout, Mesh
+from support.allocator import CountingAllocator, LaggingLink
+
+META = torch.device("meta")
+AS_ON_A_GPU = {"optimized_attention_override": lambda _, *args, **kwargs: attention_pytorch(*args, **kwargs)}
+SIZES = {"360p": (16, 11, 20), "720p": (16, 22, 40), "1080p": (16, 34, 60)}
+
+
+@functools.cache
+def released_network(family):
+    changes = tiny.FULL_SIZE | {"num_layers": 2, "connector_num_layers": 1, "caption_channels": 3840}
+    if family == "video":
+        changes = {name: changes[name] for name in changes.keys() & tiny.CONFIGS["video"].keys()}
+    return tiny.empty_transformer(family, torch.bfloat16, META, **changes).requires_grad_(False)
+
+
+def released_call(network, size, kind="text", batch=1):
+    """`kind` is "text", "image" (the first frame is given) or "inpaint" (a part of each frame is)."""
+    video, audio = torch.zeros(batch, 128, *SIZES[size]).bfloat16(), torch.zeros(batch, 8, 126, 16).bfloat16()
+    sigma, with_audio = torch.full((batch,), 0.5), hasattr(network, "audio_inner_dim")
+    call = {"x": [video, audio] if with_audio else video, "timestep": sigma, "a_timestep": sigma}
+    call["context"] = torch.zeros(batch, 1024 if with_audio else 256, tiny.text_width(network)).bfloat16()
+    if kind != "text":
+        mask = call["denoise_mask"] = torch.ones(batch, 1, *SIZES[size])
+        mask[(..., 0) if kind == "inpaint" else (slice(None), 0, 0)] = 0
+        call["timestep"] = 0.5 * mask.flatten(1).unsqueeze(-1)
+    return call | {"attention_mask": None, "transformer_options": dict(AS_ON_A_GPU)}
+
+
+def count(family, size, kind, batch, layout):
+    """The counted peak and the estimate, in bytes."""
+    network, layout = released_network(family), Layout.parse(layout) if layout else Layout()
+    call = released_call(network, size, kind, batch)
+    mesh = Mesh.of(Group(LaggingLink(), range(layout.workers), 0, META), layout)
+    to_device = forward.to_device
+
+    # The model reads the mask's values, and the split looks for equal timesteps; meta tensors have none.
+    def all_but_the_mask(inputs, device):
+        return to_device(inputs, device) | {name: inputs[name] for name in inputs.keys() & {"denoise_mask"}}
+
+    def two_values(timesteps, return_inverse):
+        return timesteps.new_empty(2), torch.empty_like(timesteps, dtype=torch.long)
+
+    with (
+        torch.inference_mode(),
+        replaced(forward, "to_device", all_but_the_mask),
+        replaced(torch, "unique", two_values),
+        CountingAllocator() as allocator,
+    ):
+        forward.run_part(network, call, mesh, Kernels("auto" if layout.workers == 1 else "torch", check=False))
+    return allocator.peak, forward.activation_bytes(network, call, layout)

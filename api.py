@@ -14,10 +14,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from .models.pipeline import Lora
-from .parallel.errors import WorkerError
 from .parallel.files import file_ref
-from .parallel.workers import crews
-from .parallel.workers.placement import Placement
+from .workers.caller import executors
+from .workers.caller.config import Placement
+from .workers.caller.errors import WorkerError
 
 if TYPE_CHECKING:
     from diffusers import DiffusionPipeline
@@ -44,7 +44,7 @@ class Workers:
         if self._undo is not None:
             raise RuntimeError("These workers are already running.")
         undo = ExitStack()
-        undo.enter_context(crews.running(self._placement))
+        undo.enter_context(executors.running(self._placement))
         self._undo = undo
         return self
 
@@ -70,4 +70,4 @@ class Workers:
 
     def status(self) -> dict[str, Any]:
         """Plain data: each worker's device and memory, the link, and under "notes" what was chosen and why."""
-        return crews.crew_for(self._placement.team()).status()
+        return executors.crew_for(self._placement.team()).status()

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 
 from ..parallel import memory
-from ..parallel.workers.placement import Placement
-from ..parallel.workers.remote import Remote
+from ..workers.caller.config import Placement
+from ..workers.caller.model_handle import Remote
 from .harness import Contender, Row, Settings, race
 
 # A call of a few milliseconds needs many rounds for a steady median.

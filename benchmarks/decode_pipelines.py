@@ -9,8 +9,8 @@ import diffusers
 import torch
 
 from ..models.diffusers_ltx.decode import decode_on_workers, use_neighbourhood_kernel
-from ..parallel.workers.placement import Placement
-from ..parallel.workers.remote import Remote
+from ..workers.caller.config import Placement
+from ..workers.caller.model_handle import Remote
 from .decode import Case, Launched, compare, conv_blocks, diffusion_stages, on_gpu
 from .harness import Row, Settings
 

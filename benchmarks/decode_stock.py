@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..models.comfy_ltx import host
-from ..parallel.workers.placement import Placement
+from ..models.comfyui import host
+from ..workers.caller.config import Placement
 from .decode import Case, Launched, compare, conv_blocks, diffusion_stages, on_gpu
 from .harness import Row, Settings
 
@@ -31,13 +31,13 @@ def run(settings: Settings) -> list[Row]:
 
 
 def _race(settings: Settings, case: Case) -> list[Row]:
-    from ..models.comfy_ltx import vae_samples
     from ..nodes.vae_proxy import launch_vae
+    from . import ltx_vaes
 
     if case.diffusion:
-        vae = vae_samples.diffusion(settings.folder, *diffusion_stages(settings))
+        vae = ltx_vaes.diffusion(settings.folder, *diffusion_stages(settings))
     else:
-        vae = vae_samples.convolutional(settings.folder, *conv_blocks(settings))
+        vae = ltx_vaes.convolutional(settings.folder, *conv_blocks(settings))
     latent, tiles = case.latent(settings, vae.latent_channels), _GPU_TILES if on_gpu(settings) else _CPU_TILES
 
     def decode(vae: Any) -> Any:

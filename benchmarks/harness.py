@@ -16,10 +16,10 @@ import psutil
 import torch
 
 from ..parallel import memory
-from ..parallel.workers import crews
-from ..parallel.workers.devices import num_cores
-from ..parallel.workers.messages import map_leaves
-from ..parallel.workers.placement import Placement
+from ..parallel.packet import map_leaves
+from ..workers.caller import executors
+from ..workers.caller.config import Placement
+from ..workers.caller.devices import num_cores
 
 # Work of the kind that a worker does, because two cores may share their arithmetic units, caches and power budget.
 _NEIGHBOUR = """
@@ -128,7 +128,7 @@ def one_after_another(
         row = Row(job, contender.name, 0, 1, (1, 1), None)
         timed = [_time(settings, contender, row) for _ in range(rounds)]
         if contender.placement:
-            row.note += f"; {crews.crew_for(contender.placement.team()).notes['weights']}"
+            row.note += f"; {executors.crew_for(contender.placement.team()).notes['weights']}"
         else:
             row.note = f"peak {memory.peak_bytes(settings.device) / 1e6:.0f} MB"
         rows.append(row)
@@ -158,7 +158,7 @@ def _tensors(value: Any) -> list[torch.Tensor]:
 
 def _time(settings: Settings, contender: Contender, row: Row) -> tuple[float, Any]:
     """The seconds and the result of one round. Its costs go into `row`."""
-    crew = crews.crew_for(contender.placement.team()) if contender.placement else None
+    crew = executors.crew_for(contender.placement.team()) if contender.placement else None
     if crew:
         crew.recent_costs.clear()
     memory.reset_peak(settings.device)

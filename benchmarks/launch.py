@@ -11,7 +11,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from ..models.comfy_ltx.host import find_installation
+from ..models.comfyui.host import find_installation
 from .harness import Row, Settings
 
 # By name: whether it needs ComfyUI. Each is a module beside this one, with `run(settings) -> list[Row]`.

@@ -20,7 +20,7 @@ from ..models.magi2.window_plan import block_order
 from ..models.magi2.workers import Workers
 from ..models.runner import ModelRunner
 from ..parallel.files import FileRef, file_ref
-from ..parallel.workers.resident import Job
+from ..workers.worker.context import Job
 from .harness import Contender, Row, Settings, race
 
 # The released architecture at an eighth of its width. The MLPs keep their proportions, and the window its size.

@@ -19,7 +19,7 @@ import torch
 from ..models.diffusers_ltx import tiny
 from ..models.diffusers_ltx.transformer import RemoteTransformer
 from ..parallel.files import file_ref
-from ..parallel.workers.messages import to_device
+from ..parallel.packet import to_device
 from .harness import Contender, Row, Settings, race
 
 # Name, size, guidance branches and calls. The model is LTX-2.0 and lengths are even, as cache-dit takes nothing else.

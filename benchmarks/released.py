@@ -14,9 +14,9 @@ from typing import Any
 
 import torch
 
-from ..models.comfy_ltx import host
+from ..models.comfyui import host
 from ..parallel import memory
-from ..parallel.workers import crews
+from ..workers.caller import executors
 from .harness import Contender, Row, Settings, one_after_another
 
 _FILE_BYTES = {"int8": 24 * 10**9, "bfloat16": 43 * 10**9}
@@ -71,7 +71,7 @@ def _compare(settings: Settings, name: str, path: Path, job: _Job) -> list[Row]:
 
     def release() -> None:
         comfy.model_management.unload_all_models()
-        crews.release_models()
+        executors.release_models()
         models.clear()
         memory.give_back(settings.device)
 
@@ -97,7 +97,7 @@ def _load(path: Path) -> Any:
     """Mapped, as under ComfyUI's dynamic VRAM, which only its own main.py can set up."""
     import comfy.sd
 
-    from ..models.comfy_ltx.weights import mapping_model
+    from ..models.comfyui.mapping import mapping_model
 
     with mapping_model():
         model = comfy.sd.load_diffusion_model(str(path), {"dtype": torch.bfloat16})
@@ -108,7 +108,7 @@ def _load(path: Path) -> Any:
 
 def _two_stages(model: Any, job: _Job, warm_up: bool) -> list[torch.Tensor]:
     """The latent upscaler does not run on the workers, so plain interpolation stands in for it."""
-    from ..models.comfy_ltx.tiny_sampling import sample
+    from .ltx_sampling import sample
 
     first = sample(model, job.size, 1.0, 1 if warm_up else job.steps[0], job.text_tokens)
     if warm_up:

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from ..models.comfy_ltx import tiny
+from ..models.comfyui import ltx_tiny
 from .synthetic import write_checkpoint
 
 _PREFIX = "model.diffusion_model."
@@ -22,13 +22,13 @@ def write_transformer(
     path: Path, int8: bool, is_filled: Callable[[str], bool], device: torch.device, **changes: Any
 ) -> Path:
     """Matrices are random where `is_filled(name)`, and holes elsewhere. `changes` apply to the released config."""
-    config = tiny.CONFIGS["2.5"] | tiny.FULL_SIZE | changes
-    layout = dict(tiny.empty_transformer("2.5", torch.bfloat16, "meta", **config).state_dict())
+    config = ltx_tiny.CONFIGS["2.5"] | ltx_tiny.FULL_SIZE | changes
+    layout = dict(ltx_tiny.empty_transformer("2.5", torch.bfloat16, "meta", **config).state_dict())
     fixed = _quantise(layout) if int8 else {}
     generator = torch.Generator(device).manual_seed(0)
 
     def values(name: str, like: torch.Tensor) -> torch.Tensor | None:
-        """As `tiny.randomise` does, keep activations near 1."""
+        """As `ltx_tiny.randomise` does, keep activations near 1."""
         name = name.removeprefix(_PREFIX)
         is_matrix = like.ndim == 2 and name.endswith("weight")
         if name in fixed or (is_matrix and not is_filled(name)):

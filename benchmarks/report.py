@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 import torch
 
-from ..parallel.workers.devices import num_cores
+from ..workers.caller.devices import num_cores
 from .harness import Row, Settings
 
 _WORKER_HEADINGS = ("compute s", "wait s", "collectives", "sent MB", "weights MB", "peak MB")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from functools import partial
 
-from ..models.comfy_ltx import host
+from ..models.comfyui import host
 from .harness import Contender, Row, Settings, race
 
 # Name, size, CFG, steps, rounds per repeat, and the layouts to try beside auto. Short rounds are noisy, so there are
@@ -24,11 +24,12 @@ def run(settings: Settings) -> list[Row]:
     assert installation is not None
     # On a CPU, ComfyUI's default attention is far slower than torch's, which would flatter the workers.
     host.start(installation.root, settings.device, {"use_pytorch_cross_attention": True})
-    from ..models.comfy_ltx import tiny, tiny_sampling
+    from ..models.comfyui import ltx_tiny
     from ..nodes.model_proxy import launch_model
+    from . import ltx_sampling
 
-    changes = tiny.FULL_SIZE | {"num_layers": _GPU_BLOCKS, "connector_num_layers": 1}
-    stock = tiny_sampling.load(settings.folder, **(changes if settings.device.type == "cuda" else {}))
+    changes = ltx_tiny.FULL_SIZE | {"num_layers": _GPU_BLOCKS, "connector_num_layers": 1}
+    stock = ltx_sampling.load(settings.folder, **(changes if settings.device.type == "cuda" else {}))
     rows = []
     for name, size, cfg, steps, rounds, layouts in _JOBS:
         job = f"sampling, {name}: LTX-2.5 at {'x'.join(map(str, size))}, CFG {cfg:g}, {steps} step(s)"
@@ -37,7 +38,7 @@ def run(settings: Settings) -> list[Row]:
         placements = {"1 worker": settings.one_worker()} if cfg == 1 and not settings.throttle else {}
         for layout in ("auto", *layouts):
             placements[f"{settings.workers} workers, {layout}"] = settings.placement(layout=layout)
-        sample = partial(tiny_sampling.sample, size=size, cfg=cfg, steps=steps)
+        sample = partial(ltx_sampling.sample, size=size, cfg=cfg, steps=steps)
         contenders = [Contender(label, partial(sample, launch_model(stock, p)), p) for label, p in placements.items()]
         baseline = Contender("stock ComfyUI", partial(sample, stock))
         rows += race(settings, job, baseline, *contenders, repeats=rounds * settings.repeats)

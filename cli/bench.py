@@ -15,7 +15,7 @@ from tqdm import tqdm
 from ..benchmarks import projection, report
 from ..benchmarks.harness import Row, Settings
 from ..benchmarks.launch import BENCHMARKS, run_benchmark
-from ..models.comfy_ltx.host import find_installation
+from ..models.comfyui.host import find_installation
 
 _NAMES = (*BENCHMARKS, "projection")
 _ONLY_BY_NAME = "released"  # it writes a checkpoint of 42 GB

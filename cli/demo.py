@@ -8,7 +8,7 @@ import json
 from pathlib import Path
 
 from ..models.pipeline_output import check_output, write_mp4
-from ..parallel.workers.placement import Placement
+from ..workers.caller.config import Placement
 from .terminal import add_common_arguments, progress_bar
 
 

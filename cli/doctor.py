@@ -12,10 +12,10 @@ import psutil
 import torch
 
 from .. import __version__
-from ..parallel.errors import WorkerError
 from ..parallel.memory import gigabytes
-from ..parallel.workers import crews
-from ..parallel.workers.placement import Placement
+from ..workers.caller import executors
+from ..workers.caller.config import Placement
+from ..workers.caller.errors import WorkerError
 from . import findings
 from .findings import Problem
 from .terminal import add_common_arguments, progress_bar
@@ -38,7 +38,7 @@ def run(args: argparse.Namespace) -> int:
     }
     problems = findings.library_problems(report["libraries"]) + findings.gpu_problems(torch.cuda.device_count())
     try:
-        with progress_bar("Starting workers and testing their link"), crews.running(placement) as crew:
+        with progress_bar("Starting workers and testing their link"), executors.running(placement) as crew:
             report["pool"] = crew.status()
         for worker in report["pool"]["workers"]:
             del worker["timeline"]

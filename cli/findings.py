@@ -10,7 +10,7 @@ import sys
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..models.comfy_ltx.host import find_installation
+from ..models.comfyui.host import find_installation
 from ..parallel.memory import gigabytes
 
 _OLDEST_LIBRARIES = {"torch": "2.8", "diffusers": "0.43", "transformers": "5", "accelerate": "1.0", "peft": "0.17"}

@@ -23,8 +23,8 @@ from ..parallel.attention.chooser import KERNEL_NAMES
 from ..parallel.files import file_ref
 from ..parallel.layout import LAYOUT_NAMES
 from ..parallel.weights.budget import WEIGHT_MODES
-from ..parallel.workers import crews
-from ..parallel.workers.placement import Placement
+from ..workers.caller import executors
+from ..workers.caller.config import Placement
 from .terminal import add_common_arguments, progress_bar
 
 _NUMBERS = {
@@ -88,7 +88,7 @@ def run(args: argparse.Namespace) -> int:
             yield progress
         seconds[name] = round(time.perf_counter() - start, 2)
 
-    with crews.running(placement) as crew:
+    with executors.running(placement) as crew:
         with stage("encode"):
             prompt = pipeline.encode(args.prompt, args.negative)
         with stage("sample") as progress:

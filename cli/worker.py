@@ -10,10 +10,10 @@ from pathlib import Path
 
 import torch
 
-from ..parallel.workers.clusters import DEFAULT_PORT
-from ..parallel.workers.devices import parse_devices
-from ..parallel.workers.lifeline import end_with
-from ..parallel.workers.visitor import Seat, visit
+from ..workers.caller.clusters import DEFAULT_PORT
+from ..workers.caller.devices import parse_devices
+from ..workers.worker.lifeline import end_with
+from ..workers.worker.remote import Seat, visit
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -9,7 +9,7 @@ from ..parallel.layout import Layout, Mesh
 from ..parallel.planner import Workload
 from ..parallel.weights.inventory import ModelWeights
 from ..parallel.weights.manager import WeightManager
-from ..parallel.workers.resident import Job
+from ..workers.worker.context import Job
 
 Inputs = TypeVar("Inputs")  # of one call: tensors and plain data, on the CPU
 Shard = TypeVar("Shard")  # one rank's part of the output: tensors and plain data

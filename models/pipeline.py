@@ -14,7 +14,7 @@ import torch
 
 if TYPE_CHECKING:
     from ..parallel.files import FileRef
-    from ..parallel.workers.placement import Placement
+    from ..workers.caller.config import Placement
 
 # Told (done, total) as work goes on. It may raise to cancel.
 Progress = Callable[[int, int], None]

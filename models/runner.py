@@ -19,7 +19,7 @@ from ..parallel.planner import Workload, choose_layout
 from ..parallel.weights.budget import Budget, Shortage, WeightPlan, plan_weights
 from ..parallel.weights.inventory import ModelWeights
 from ..parallel.weights.manager import WeightManager
-from ..parallel.workers.resident import Job, Resident, import_class
+from ..workers.worker.context import Job, Resident, import_class
 from .adapter import ModelAdapter
 
 logger = logging.getLogger("splitreel")

@@ -13,10 +13,10 @@ import comfy.model_management as mm
 import folder_paths
 import torch
 
-from ..models.comfy_ltx import caller_copy
+from ..models.comfyui import caller_copy
 from ..parallel import memory
-from ..parallel.workers import crews
-from ..parallel.workers.host import Host, set_host
+from ..workers.caller import executors
+from ..workers.caller.app_hooks import Host, set_host
 
 _ours = threading.local()  # `asking` is set while room is being made for the workers themselves
 _loaded_with_a_proxy: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -61,7 +61,7 @@ def install() -> None:
     def free_memory_on_workers_too(memory_required: float, device: Any, *args: Any, **kwargs: Any) -> Any:
         unloaded = free_memory(memory_required, device, *args, **kwargs)
         if not getattr(_ours, "asking", False) and (gpu := _gpu_of(device)) is not None:
-            crews.free_gpu(gpu, int(memory_required), short=lambda: memory.free_bytes(device) < memory_required)
+            executors.free_gpu(gpu, int(memory_required), short=lambda: memory.free_bytes(device) < memory_required)
         return unloaded
 
     @functools.wraps(load_models_gpu)
@@ -77,7 +77,7 @@ def install() -> None:
 
     @functools.wraps(unload_all_models)
     def unload_on_workers_too(*args: Any, **kwargs: Any) -> Any:
-        crews.release_models()
+        executors.release_models()
         return unload_all_models(*args, **kwargs)
 
     mm.free_memory, mm.load_models_gpu = free_memory_on_workers_too, load_models

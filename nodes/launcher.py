@@ -6,11 +6,11 @@ from typing import Any
 
 from comfy_api.latest import io
 
-from ..models.comfy_ltx.host import interface_changed
+from ..models.comfyui.host import interface_changed
 from ..parallel.attention.chooser import KERNEL_NAMES
 from ..parallel.layout import LAYOUT_NAMES
 from ..parallel.weights.budget import WEIGHT_MODES
-from ..parallel.workers.placement import Placement
+from ..workers.caller.config import Placement
 from .summary import watch_prompts
 
 _PIPELINE = io.Custom("SPLITREEL_PIPELINE")

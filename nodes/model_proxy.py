@@ -12,18 +12,18 @@ import torch
 from comfy.ldm.lightricks.av_model import LTXAVModel
 from comfy.ldm.lightricks.model import LTXVModel
 
-from ..models.comfy_ltx import patches, source
-from ..models.comfy_ltx.forward import activation_bytes, join_parts
-from ..models.comfy_ltx.host import interface_changed
-from ..models.remote import RemoteModel
+from ..models.comfyui import loaders, loras
+from ..models.comfyui.host import interface_changed
+from ..models.comfyui.ltx_forward import activation_bytes, join_parts
+from ..models.handle import RemoteModel
 from ..parallel.layout import Layout
-from ..parallel.workers.messages import map_leaves
-from ..parallel.workers.placement import Placement
-from ..parallel.workers.reuse import Reused
+from ..parallel.packet import map_leaves
+from ..workers.caller.config import Placement
+from ..workers.caller.input_cache import Reused
 from . import refusals
 
-_RUNNER = "models.comfy_ltx.transformer:ComfyRunner"
-_ADAPTER = "models.comfy_ltx.adapter:LtxAdapter"
+_RUNNER = "models.comfyui.runner:ComfyRunner"
+_ADAPTER = "models.comfyui.adapter:LtxAdapter"
 
 
 def launch_model(model: Any, placement: Placement) -> RemotePatcher:
@@ -37,14 +37,14 @@ def launch_model(model: Any, placement: Placement) -> RemotePatcher:
         if type(network) not in (LTXVModel, LTXAVModel):
             name = type(model if base is None else base).__name__
             raise ValueError(f"The launcher runs LTX models, and this is {name}. Bypass the launcher for this model.")
-        origin = source.describe(model, "model")
+        origin = loaders.describe(model, "model")
         # Workers may be on other kinds of device, which would choose another dtype for themselves.
         origin["options"]["model_options"] = {**origin["options"].get("model_options", {}), "dtype": network.dtype}
         stock = model
         refusals.check_network(network, model.object_patches_backup)
     refusals.check_patcher(model)
     refusals.plain_options(model.model_options.get("transformer_options", {}))
-    patches.check_can_cross(model.patches)
+    loras.check_can_cross(model.patches)
     try:
         hollow = _hollow_base(base)
         hollow.diffusion_model = _RemoteNetwork.standing_for(_Link(stock, origin, placement))
@@ -107,7 +107,7 @@ class _Link:
         plain = not patcher.patches and not patcher.force_cast_weights
         version = None if plain else f"{patcher.patches_uuid} {patcher.force_cast_weights}"
         if version != self._loras["lora_version"]:
-            sent = patches.for_sending(patcher.patches, str(version))
+            sent = loras.for_sending(patcher.patches, str(version))
             self._loras = {"loras": {**sent, "force_cast": patcher.force_cast_weights}, "lora_version": version}
         return self._loras
 

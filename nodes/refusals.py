@@ -10,7 +10,7 @@ from typing import Any
 from comfy.ldm.lightricks import av_model, model
 from comfy.ldm.modules import attention
 
-from ..parallel.workers.messages import NotPlainData, check_plain
+from ..parallel.packet import NotPlainData, check_plain
 
 # Run around the network, in ComfyUI's process.
 _CALLER_SIDE = ("wrappers", "callbacks")

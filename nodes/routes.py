@@ -10,8 +10,8 @@ from typing import Any
 from aiohttp import web
 from server import PromptServer
 
-from ..parallel.workers import crews
-from ..parallel.workers.crew import Crew
+from ..workers.caller import executors
+from ..workers.caller.executor import Crew
 
 logger = logging.getLogger("splitreel")
 
@@ -28,8 +28,8 @@ _tasks: list[asyncio.Task[None]] = []  # the loop itself holds a task only weakl
 def install() -> None:
     server = PromptServer.instance
     server.routes.get("/splitreel/status")(_answer_status)
-    server.routes.post("/splitreel/free")(_doing(crews.release_models))
-    server.routes.post("/splitreel/stop")(_doing(crews.stop_workers))
+    server.routes.post("/splitreel/free")(_doing(executors.release_models))
+    server.routes.post("/splitreel/stop")(_doing(executors.stop_workers))
     _tasks.append(server.loop.create_task(_announce_changes(server)))
 
 
@@ -58,7 +58,7 @@ async def _announce_changes(server: PromptServer) -> None:
 
 
 def _status(timeline_seconds: float) -> dict[str, Any]:
-    latest_first = sorted(crews.all_crews(), key=lambda crew: -crew.used_at)
+    latest_first = sorted(executors.all_crews(), key=lambda crew: -crew.used_at)
     return {"pools": [_pool(crew, timeline_seconds) for crew in latest_first if crew.starts]}
 
 

@@ -14,8 +14,8 @@ from typing import Any
 from comfy_api.latest import Caching, ComfyAPISync
 from server import PromptServer
 
-from ..parallel.workers import crews
-from ..parallel.workers.placement import Placement, Team
+from ..workers.caller import executors
+from ..workers.caller.config import Placement, Team
 
 logger = logging.getLogger("splitreel")
 
@@ -81,7 +81,7 @@ class _Summaries(Caching.CacheProvider):
 
 
 def _statuses() -> dict[Team, dict[str, Any]]:
-    return {crew.team: crew.status() for crew in crews.all_crews()}
+    return {crew.team: crew.status() for crew in executors.all_crews()}
 
 
 def _lines(prompt: dict[str, Any], runs: dict[Team, dict[str, Any]]) -> dict[str, str]:

@@ -16,12 +16,12 @@ import comfy.sd
 import comfy.utils
 import torch
 
-from ..models.comfy_ltx import host, seam, source, vae_plan
-from ..parallel.decode.fallback import OVERLAP, Tiling, whole_or_tiled
-from ..parallel.decode.pieces import decoded, most_workers, require_latent
+from ..models.comfyui import host, loaders, vae, vae_plan
+from ..models.decode.driver import decoded, most_workers, require_latent
+from ..models.decode.fallback import OVERLAP, Tiling, whole_or_tiled
 from ..parallel.decode.schedule import Footprint
-from ..parallel.workers.placement import Placement
-from ..parallel.workers.remote import Remote
+from ..workers.caller.config import Placement
+from ..workers.caller.model_handle import Remote
 
 logger = logging.getLogger("splitreel")
 
@@ -47,10 +47,10 @@ def launch_vae(vae: Any, placement: Placement) -> Any:
         )
         return vae
     _refuse_changes(vae)
-    origin = source.describe(vae.patcher, "VAE") | {"dtype": vae.vae_dtype}
+    origin = loaders.describe(vae.patcher, "VAE") | {"dtype": vae.vae_dtype}
     launched: Any = object.__new__(LaunchedVAE)
     vars(launched).update(vars(vae))
-    launched.remote = Remote(placement, "models.comfy_ltx.vae_worker:Decoder", origin, vae.model_size())
+    launched.remote = Remote(placement, "models.comfyui.vae_worker:Decoder", origin, vae.model_size())
     return launched
 
 
@@ -89,7 +89,7 @@ class LaunchedVAE(comfy.sd.VAE):
 
     def _whole(self, samples: torch.Tensor, options: dict[str, Any]) -> torch.Tensor:
         at_once = 1
-        if len(samples) > 1 and seam.is_diffusion(self.first_stage_model.decoder):
+        if len(samples) > 1 and vae.is_diffusion(self.first_stage_model.decoder):
             # Stock decodes as many samples at once as fit, and they share one draw of noise. Free memory would change
             # with the workers, so this goes by the device's total.
             at_once = int(mm.get_total_memory(self.device) / self.memory_used_decode(samples.shape, self.vae_dtype))
@@ -119,7 +119,7 @@ class LaunchedVAE(comfy.sd.VAE):
         working_bytes = self.memory_used_decode(first.shape, self.vae_dtype) * len(first) / pieces[0].cells
         pixel_values = self.output_channels * self.spacial_compression_decode() ** 2
         footprint = Footprint(working_bytes, pixel_values, self.vae_dtype.itemsize)
-        layers = seam.layers_of(self.first_stage_model.decoder)
+        layers = vae.layers_of(self.first_stage_model.decoder)
         return decoded(self.remote, layers, pieces, footprint, self.vae_output_dtype())
 
     def _check(self, latent: torch.Tensor) -> None:

@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from splitreel.models.comfy_ltx.host import find_installation
-from splitreel.parallel.workers import crews
-from splitreel.parallel.workers.placement import Placement
+from splitreel.models.comfyui.host import find_installation
+from splitreel.workers.caller import executors
+from splitreel.workers.caller.config import Placement
 from support.comfy_server import NO_COMFYUI, ComfyServer
 
 # Workers can build the residents of any test module: "plugins.core.residents:Probe" is in tests/core/residents.py.
@@ -42,7 +42,7 @@ def workers():
         def placement(count, layout="ulysses", **options):
             placement = Placement(f"cpu:{count}", layout=layout, **options)
             if count not in held:
-                stack.enter_context(crews.running(placement))
+                stack.enter_context(executors.running(placement))
                 held.add(count)
             return placement
 

@@ -110,7 +110,7 @@ def describe_machine():
 def is_present(need):
     if need != "ComfyUI":
         return importlib.util.find_spec(need) is not None
-    from splitreel.models.comfy_ltx.host import find_installation
+    from splitreel.models.comfyui.host import find_installation
 
     return find_installation() is not None
 

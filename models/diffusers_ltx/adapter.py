@@ -8,10 +8,10 @@ from typing import Any
 from ...parallel.attention.split import SplitAttention
 from ...parallel.files import FileRef
 from ...parallel.layout import Layout, Mesh
+from ...parallel.packet import to_device
 from ...parallel.planner import Workload
 from ...parallel.weights.manager import WeightManager
-from ...parallel.workers.messages import to_device
-from ...parallel.workers.resident import Job
+from ...workers.worker.context import Job
 from ..adapter import ModelAdapter
 from .folder import load_mapped, weights_of
 from .inputs import Arguments, activation_bytes, workload

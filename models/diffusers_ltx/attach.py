@@ -12,8 +12,8 @@ import huggingface_hub
 import torch
 
 from ...parallel.files import FileRef, file_ref
-from ...parallel.workers import crews
-from ...parallel.workers.placement import Placement
+from ...workers.caller import executors
+from ...workers.caller.config import Placement
 from ..pipeline import Lora
 from .decode import decode_on_workers
 from .folder import build_empty, map_tensors
@@ -59,7 +59,7 @@ def _make_room(encoder: torch.nn.Module, _arguments: Any) -> None:
     """An offloaded text encoder is about to come to a GPU that a worker may have filled."""
     device = getattr(getattr(encoder, "_hf_hook", None), "execution_device", None)
     if device is not None and torch.device(device).type == "cuda" and next(encoder.parameters()).is_cpu:
-        crews.free_gpu(
+        executors.free_gpu(
             torch.device(device).index or 0, int(1.25 * sum(weight.nbytes for weight in encoder.parameters()))
         )
 

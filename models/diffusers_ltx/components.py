@@ -13,8 +13,8 @@ from diffusers.models.autoencoders.vae import DiagonalGaussianDistribution
 from diffusers.models.modeling_outputs import AutoencoderKLOutput
 
 from ...parallel.files import FileRef, child
-from ...parallel.workers.placement import Placement
-from ...parallel.workers.remote import Remote
+from ...workers.caller.config import Placement
+from ...workers.caller.model_handle import Remote
 from ..pipeline import Lora, Progress
 from .decode import decode_on_workers
 from .folder import count_parameters, load_hollow

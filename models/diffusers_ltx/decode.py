@@ -9,16 +9,16 @@ from typing import Any
 
 import torch
 
-from ...parallel.decode.fallback import Tiling, whole_or_tiled
-from ...parallel.decode.pieces import decoded, most_workers, require_latent
 from ...parallel.decode.schedule import Footprint
 from ...parallel.files import FileRef
-from ...parallel.workers.placement import Placement
-from ...parallel.workers.remote import Remote
-from ...parallel.workers.reuse import Versioned
+from ...workers.caller.config import Placement
+from ...workers.caller.input_cache import Versioned
+from ...workers.caller.model_handle import Remote
+from ..decode.driver import decoded, most_workers, require_latent
+from ..decode.fallback import Tiling, whole_or_tiled
 from .decode_plan import DiffusionStandIn, StandIn
 from .decode_worker import CLASSES, LATE
-from .seam import is_diffusion, layers_of, use_neighbourhood_kernel
+from .vae import is_diffusion, layers_of, use_neighbourhood_kernel
 
 __all__ = ["DecodeHandle", "decode_on_workers", "use_neighbourhood_kernel"]
 

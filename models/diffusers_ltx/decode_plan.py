@@ -14,8 +14,8 @@ from typing import Any
 import torch
 from diffusers.utils.torch_utils import randn_tensor
 
-from ...parallel.decode.pieces import Piece
-from .seam import layers_of
+from ..decode.driver import Piece
+from .vae import layers_of
 
 Grid = tuple[int, ...]  # frames, height, width
 

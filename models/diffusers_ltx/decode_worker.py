@@ -8,16 +8,16 @@ from typing import Any
 import diffusers
 import torch
 
-from ...parallel.decode.borders import Borders
-from ...parallel.decode.pieces import Part, serve_pieces, taking_part
-from ...parallel.decode.resident import DecoderResident
+from ...parallel.decode.halo import Borders, DoesNotFit
 from ...parallel.decode.schedule import Extent, Footprint, Schedule, worth_gathering
-from ...parallel.decode.tiles import DoesNotFit, report_no_room
 from ...parallel.decode.workspace import shrunk
-from ...parallel.workers.messages import to_device
-from ...parallel.workers.resident import Job
+from ...parallel.packet import to_device
+from ...workers.worker.context import Job
+from ..decode.driver import Part, serve_pieces, taking_part
+from ..decode.runner import DecoderResident
+from ..decode.tiles import report_no_room
 from .folder import load_mapped
-from .seam import layers_of, use_neighbourhood_kernel
+from .vae import layers_of, use_neighbourhood_kernel
 
 CLASSES = ("AutoencoderKLLTXVideo", "AutoencoderKLLTX2Video", "LTX2VideoDiffusionDecoderModel")
 # A tiled diffusion decode runs the early stages on the whole volume, and the late ones on each tile.
@@ -75,7 +75,7 @@ class Decoder(DecoderResident):
         schedule = Schedule.shared(layers, [extent], layers.most_sharers(job.group.size))
         footprint = Footprint(0, math.prod(shape) // extent.cells, latent.element_size())
         (shares,) = schedule.shares
-        borders = Borders(job, layers, shares)
+        borders = Borders(job.group, job.checkpoint, layers, shares)
 
         def stages(volume: torch.Tensor) -> torch.Tensor:
             return self.decoder.forward_stages_1_to_3(volume.to(job.device)).movedim(-1, 2)

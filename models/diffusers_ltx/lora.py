@@ -13,7 +13,7 @@ import torch
 
 from ...parallel.files import FileRef
 from ...parallel.weights.checkpoint import map_safetensors, read_header
-from ...parallel.workers.resident import Job
+from ...workers.worker.context import Job
 
 _PREFIXES = {
     "transformer": ("transformer.", "diffusion_model."),

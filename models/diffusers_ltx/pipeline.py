@@ -20,7 +20,7 @@ import torch
 from diffusers.pipelines.ltx2.utils import DEFAULT_NEGATIVE_PROMPT, resolve_default_image_crf
 
 from ...parallel.files import FileRef
-from ...parallel.workers.placement import Placement
+from ...workers.caller.config import Placement
 from ..pipeline import Latents, Lora, Progress, Prompt, Settings, Tier, Video, no_progress
 from . import recipe
 from .components import Components

@@ -16,10 +16,10 @@ import torch
 import transformers
 
 from ...parallel.files import FileRef, file_ref
-from ...parallel.workers import crews
-from ...parallel.workers.placement import Placement
-from ...parallel.workers.remote import Remote
-from ...parallel.workers.resident import Job, Resident
+from ...workers.caller import executors
+from ...workers.caller.config import Placement
+from ...workers.caller.model_handle import Remote
+from ...workers.worker.context import Job, Resident
 from ..pipeline import Progress, Settings, Video, no_progress
 from . import recipe, tiny
 from .decode import use_neighbourhood_kernel
@@ -103,7 +103,7 @@ def check_setup(
             return _compare(saved, placement, settings, dtype or usual_dtype, progress)
         finally:  # Windows cannot delete a file that is mapped
             gc.collect()
-            crew = crews.crew_for(team)
+            crew = executors.crew_for(team)
             with crew.turn:
                 crew.drop(crew.unused(0))
 

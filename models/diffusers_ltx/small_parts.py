@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from ...parallel.files import FileRef, child
-from ...parallel.workers.resident import Job, Resident
+from ...workers.worker.context import Job, Resident
 from ..runner import streamed
 
 

@@ -15,10 +15,10 @@ from diffusers.models.transformers.transformer_ltx2 import AudioVisualModelOutpu
 from ...parallel.files import FileRef
 from ...parallel.group import take
 from ...parallel.layout import Layout
-from ...parallel.workers.placement import Placement
-from ...parallel.workers.reuse import Reused
+from ...workers.caller.config import Placement
+from ...workers.caller.input_cache import Reused
+from ..handle import RemoteModel
 from ..pipeline import Lora
-from ..remote import RemoteModel
 from . import inputs
 from .folder import build_empty, count_parameters
 

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...parallel.decode.tiles import run_tiles
 from ...parallel.files import FileRef
 from ...parallel.weights.inventory import ModelWeights
-from ...parallel.workers.resident import Job, Resident
+from ...workers.worker.context import Job, Resident
+from ..decode.tiles import run_tiles
 from ..runner import streamed
 from .config import read_config
 from .footprint import ENCODER_BYTES, compute_dtype, decoder_footprint

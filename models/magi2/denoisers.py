@@ -13,7 +13,7 @@ from ...parallel.layout import Layout, Mesh
 from ...parallel.planner import Workload
 from ...parallel.weights.checkpoint import assign_weights, check_tensors, map_shards
 from ...parallel.weights.inventory import ModelWeights
-from ...parallel.workers.resident import Job
+from ...workers.worker.context import Job
 from ..adapter import ModelAdapter
 from .config import PreviewConfig, RefinerConfig, read_config
 from .costs import preview_workload, refiner_workload

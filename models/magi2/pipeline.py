@@ -16,7 +16,7 @@ from PIL import Image
 from torch import Tensor
 
 from ...parallel.files import FileRef
-from ...parallel.workers.placement import Placement
+from ...workers.caller.config import Placement
 from ..pipeline import Latents, Progress, Prompt, Settings, Tier, Video, no_progress
 from .audio import SAMPLE_RATE, load_audio_decoder, resample
 from .budget import check_decoder, check_transformer

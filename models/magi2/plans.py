@@ -9,7 +9,7 @@ import torch
 from ...parallel import memory
 from ...parallel.layout import Layout
 from ...parallel.planner import Machine, Workload, choose_layout
-from ...parallel.workers.resident import Job
+from ...workers.worker.context import Job
 from .config import PreviewConfig, RefinerConfig
 from .costs import preview_workload, refiner_workload
 from .footprint import Footprint, compute_dtype, preview_footprint, refiner_footprint

@@ -9,16 +9,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...parallel.decode.tiles import DoesNotFit, in_order
+from ...parallel.decode.halo import DoesNotFit
 from ...parallel.files import FileRef
 from ...parallel.layout import Layout
 from ...parallel.memory import gigabytes
+from ...parallel.packet import map_leaves
 from ...parallel.planner import Machine
-from ...parallel.workers.messages import map_leaves
-from ...parallel.workers.placement import Placement
-from ...parallel.workers.remote import Remote
-from ...parallel.workers.reuse import Reused
-from ..remote import RemoteModel
+from ...workers.caller.config import Placement
+from ...workers.caller.input_cache import Reused
+from ...workers.caller.model_handle import Remote
+from ..decode.tiles import in_order
+from ..handle import RemoteModel
 from .config import Config
 from .footprint import ENCODER_BYTES, decoder_footprint, preview_footprint, refiner_footprint
 from .latents import grid_of

@@ -9,7 +9,6 @@ from dataclasses import dataclass, replace
 from ..planner import Machine
 from .layers import Layers
 from .shares import Shares
-from .tiles import assign
 
 # More workers, or a wait for the others at every layer, must promise this much: the estimate is rough.
 _MARGIN = 0.9
@@ -145,3 +144,38 @@ def _busiest(layers: Layers, shares: Shares) -> tuple[float, float]:
         flops += held * level.flops
         values += (held - owned) * level.values
     return flops, values
+
+
+def assign(costs: Sequence[float], num_workers: int) -> list[int]:
+    """The rank that takes each tile, so that the busiest rank has little more to do than the rest.
+
+    Equal tiles are dealt in turn. So all ranks move through the plan at one pace, and few tiles arrive early.
+    """
+    owners, loads = [0] * len(costs), [0.0] * num_workers
+    for index in sorted(range(len(costs)), key=lambda index: -costs[index]):
+        owners[index] = loads.index(min(loads))
+        loads[owners[index]] += costs[index]
+    while _relieve_busiest(costs, owners, loads):
+        pass
+    return owners
+
+
+def _relieve_busiest(costs: Sequence[float], owners: list[int], loads: list[float]) -> bool:
+    """Swap one tile of the busiest rank for a cheaper one, if that leaves both ranks under its present load."""
+    busiest = loads.index(max(loads))
+    # A plan has few distinct costs, so one tile of each cost per rank stands for all.
+    kinds = {(owner, costs[index]): index for index, owner in enumerate(owners)}
+    swaps = [
+        (max(loads[busiest] - heavy + light, loads[rank] + heavy - light), mine, theirs)
+        for (owner, heavy), mine in kinds.items()
+        if owner == busiest
+        for (rank, light), theirs in kinds.items()
+        if rank != busiest and light < heavy
+    ]
+    if not swaps or min(swaps)[0] >= loads[busiest] * (1 - 1e-9):
+        return False
+    _, mine, theirs = min(swaps)
+    loads[busiest] -= costs[mine] - costs[theirs]
+    loads[owners[theirs]] += costs[mine] - costs[theirs]
+    owners[mine], owners[theirs] = owners[theirs], busiest
+    return True

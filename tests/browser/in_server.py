@@ -3,9 +3,9 @@
 import time
 from pathlib import Path
 
-from splitreel.parallel.workers.placement import Placement
-from splitreel.parallel.workers.remote import Remote
-from splitreel.parallel.workers.resident import Resident
+from splitreel.workers.caller.config import Placement
+from splitreel.workers.caller.model_handle import Remote
+from splitreel.workers.worker.context import Resident
 
 
 def work(devices, method, **arguments):

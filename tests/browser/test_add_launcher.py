@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from browser.templates import nodes_of, template, twin
-from splitreel.models.comfy_ltx.host import find_installation
+from splitreel.models.comfyui.host import find_installation
 
 pytestmark = pytest.mark.comfyui
 

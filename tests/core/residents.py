@@ -15,10 +15,10 @@ from splitreel.parallel.attention.split import SplitAttention
 from splitreel.parallel.group import Group, Pending, Traffic, take
 from splitreel.parallel.layout import Layout, Mesh
 from splitreel.parallel.links import open_links
+from splitreel.parallel.packet import to_device
 from splitreel.parallel.planner import Machine
-from splitreel.parallel.workers import survey
-from splitreel.parallel.workers.messages import to_device
-from splitreel.parallel.workers.resident import Resident
+from splitreel.workers.worker import profile
+from splitreel.workers.worker.context import Resident
 
 from .toy import ADAPTER, ToyAdapter
 
@@ -103,7 +103,7 @@ class Probe(Resident):
             return job.group.exchange(sends, recvs, name)
 
         group.exchange = exchange
-        return survey.host_links(group, Machine(1.0, 1.0, 0.0, hosts))
+        return profile.host_links(group, Machine(1.0, 1.0, 0.0, hosts))
 
     def stray(self, job):
         """Rank 0 sends a message that nobody takes, then every rank raises the same error."""

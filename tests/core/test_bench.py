@@ -11,7 +11,7 @@ from splitreel.benchmarks import report
 from splitreel.benchmarks.harness import Contender, Settings, race
 from splitreel.cli import bench
 from splitreel.cli.main import main
-from splitreel.parallel.workers.remote import Remote
+from splitreel.workers.caller.model_handle import Remote
 
 
 @pytest.fixture(scope="module")

@@ -4,9 +4,9 @@ import json
 
 import pytest
 
-from splitreel.parallel.workers.clusters import read_cluster
-from splitreel.parallel.workers.devices import cluster_name, parse_devices
-from splitreel.parallel.workers.placement import Placement
+from splitreel.workers.caller.clusters import read_cluster
+from splitreel.workers.caller.config import Placement
+from splitreel.workers.caller.devices import cluster_name, parse_devices
 
 HOME = {"address": "10.0.0.1", "hosts": {"Attic": 2}}
 

@@ -5,7 +5,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from splitreel.parallel.workers.remote import Remote
+from splitreel.workers.caller.model_handle import Remote
 
 SEEDED = settings(max_examples=40, derandomize=True, deadline=None, database=None)
 LAYOUTS = [

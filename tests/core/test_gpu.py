@@ -10,10 +10,10 @@ import torch
 import torch.nn.functional as F
 from core.toy import ADAPTER, WIDTH, Toy, ToyAdapter
 
-from splitreel.models.remote import RemoteModel
-from splitreel.parallel.workers import crews
-from splitreel.parallel.workers.placement import Placement
-from splitreel.parallel.workers.remote import Remote
+from splitreel.models.handle import RemoteModel
+from splitreel.workers.caller import executors
+from splitreel.workers.caller.config import Placement
+from splitreel.workers.caller.model_handle import Remote
 from support import rigs
 
 X = torch.randn(2, 37, WIDTH, generator=torch.Generator().manual_seed(0))
@@ -26,7 +26,7 @@ def devices(request, workers):
     if request.param == "0,1" and torch.cuda.device_count() < 2:
         pytest.skip("NCCL needs two GPUs")
     on_cpu = request.param == "cpu:2"
-    with rigs.rigged(workers(2), copies=True) if on_cpu else crews.running(Placement(request.param)):
+    with rigs.rigged(workers(2), copies=True) if on_cpu else executors.running(Placement(request.param)):
         yield request.param
 
 
@@ -36,7 +36,7 @@ def check_toy(model):
 
 
 def test_the_backend_suits_the_devices(devices):
-    link = crews.crew_for(Placement(devices).team()).status()["link"]
+    link = executors.crew_for(Placement(devices).team()).status()["link"]
     on_nccl = devices == "0,1" and torch.distributed.is_nccl_available()
     assert link == ("nccl" if on_nccl else "gloo" if devices == "cpu:2" else "gloo, staged through host memory")
 
@@ -59,7 +59,7 @@ def test_weights_reach_the_device_survive_a_cancel_and_leave_when_asked(devices,
     with closing(model.stream("forward", {"inputs": {"x": X, "pause": 0.01}})) as pieces:
         next(pieces)
     check_toy(model)
-    with crews.turn_of(model.crew):
+    with executors.turn_of(model.crew):
         model.crew.offload()
     assert model.call("resident_bytes") == [0, 0]
     check_toy(model)
@@ -69,7 +69,7 @@ def test_weights_reach_the_device_survive_a_cancel_and_leave_when_asked(devices,
 @pytest.mark.gpu
 def test_a_nearly_full_gpu_keeps_what_fits_and_fetches_the_rest():
     placement = Placement("0")
-    with crews.running(placement):
+    with executors.running(placement):
         model = RemoteModel(placement, ADAPTER, None, runner="plugins.core.residents:Squeezed")
         check_toy(model)
         check_toy(model)
@@ -80,6 +80,6 @@ def test_a_nearly_full_gpu_keeps_what_fits_and_fetches_the_rest():
 @pytest.mark.skipif(not torch.distributed.is_nccl_available(), reason="this torch has no NCCL")
 def test_nccl_starts_moves_data_and_shuts_down_in_a_group_of_one():
     placement = Placement("0")
-    with crews.running(placement):
+    with executors.running(placement):
         (report,) = Remote(placement, "plugins.core.residents:Transfers", None).call("nccl_with_itself")
     assert report == {"names": ["nccl", "nccl"], "intact": True, "waits_left": 0}

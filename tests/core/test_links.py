@@ -6,9 +6,9 @@ from contextlib import closing
 import pytest
 import torch
 
-from splitreel.parallel.errors import WorkerError
 from splitreel.parallel.group import Group
-from splitreel.parallel.workers.remote import Remote
+from splitreel.workers.caller.errors import WorkerError
+from splitreel.workers.caller.model_handle import Remote
 from support import rigs
 from support.allocator import CountingAllocator, LaggingLink
 

@@ -10,13 +10,13 @@ import psutil
 import pytest
 import torch
 
-from splitreel.parallel.errors import WorkerError
-from splitreel.parallel.workers.channel import Channel
-from splitreel.parallel.workers.messages import NotPlainData
-from splitreel.parallel.workers.remote import Remote
-from splitreel.parallel.workers.resident import Job
-from splitreel.parallel.workers.reuse import Ledger, Reused
-from splitreel.parallel.workers.shelf import Shelf
+from splitreel.parallel.channel import Channel
+from splitreel.parallel.packet import NotPlainData
+from splitreel.workers.caller.errors import WorkerError
+from splitreel.workers.caller.input_cache import Ledger, Reused
+from splitreel.workers.caller.model_handle import Remote
+from splitreel.workers.worker.context import Job
+from splitreel.workers.worker.model_cache import Shelf
 
 PROBE = "plugins.core.residents:Probe"
 
@@ -33,7 +33,7 @@ def test_code_does_not_cross(workers):
     with pytest.raises(NotPlainData, match="len is not a tensor or plain data"):
         Remote(workers(2), PROBE, {}).call("echo", {"value": len})
     with pytest.raises(WorkerError, match="is not a model that workers can hold"):
-        Remote(workers(2), "parallel.workers.gate:Gate", {}).call("hold")
+        Remote(workers(2), "workers.worker.cancel:Gate", {}).call("hold")
 
 
 def test_each_further_host_has_a_link_of_its_own(workers):
@@ -45,7 +45,7 @@ def test_each_further_host_has_a_link_of_its_own(workers):
 
 def test_libraries_are_kept_from_the_collector_and_models_are_not(monkeypatch, request):
     request.addfinalizer(gc.unfreeze)
-    shelf, job, factory = Shelf(torch.device("cpu")), Job.alone(), "parallel.workers.resident:Resident"
+    shelf, job, factory = Shelf(torch.device("cpu")), Job.alone(), "workers.worker.context:Resident"
     model = shelf.get("first", job, factory, None)
     assert gc.get_freeze_count() > 0
     model.cycle, alive = model, weakref.ref(model)

@@ -6,12 +6,12 @@ import pytest
 import torch
 from core.toy import ADAPTER, BLOCKS, WIDTH, Toy, ToyAdapter
 
-from splitreel.models.remote import RemoteModel
-from splitreel.parallel.errors import WorkerError
+from splitreel.models.handle import RemoteModel
 from splitreel.parallel.group import Group
 from splitreel.parallel.weights.inventory import ModelWeights, Patch
 from splitreel.parallel.weights.manager import WeightManager
-from splitreel.parallel.workers import crews
+from splitreel.workers.caller import executors
+from splitreel.workers.caller.errors import WorkerError
 from support import rigs
 
 MATRIX = 4 * WIDTH**2
@@ -66,7 +66,7 @@ def test_weights_leave_the_device_when_asked_and_come_back(toy, weights, share):
     for _ in range(2):
         step(model)
         assert model.call("resident_bytes") == [share * BLOCKS * BLOCK + HEAD] * 2
-        with crews.turn_of(model.crew):
+        with executors.turn_of(model.crew):
             model.crew.offload()
         assert model.call("resident_bytes") == [0, 0]
 
@@ -92,7 +92,7 @@ def test_weights_come_from_peers_where_their_link_is_faster_than_the_hosts(toy):
 def test_a_shortage_evicts_only_as_much_as_it_needs(toy):
     model = toy(2, capacity=[2 * WHOLE] * 2)
     step(model)
-    with crews.turn_of(model.crew):
+    with executors.turn_of(model.crew):
         model.crew.offload(None, WHOLE + 3 * BLOCK)
     assert 3 * BLOCK <= model.crew.missing_bytes(model._key, None) / 2 < 3 * BLOCK + MATRIX
     assert all(3 * BLOCK <= uploaded < 3 * BLOCK + MATRIX for uploaded, _ in step(model))

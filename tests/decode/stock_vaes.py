@@ -12,16 +12,17 @@ import folder_paths
 import torch
 from decode.peaks import peak_of_tensors
 
-from splitreel.models.comfy_ltx import source, tiny_files, vae_plan
+from splitreel.benchmarks import ltx_files
+from splitreel.models.comfyui import loaders, vae_plan
+from splitreel.models.decode.fallback import OVERLAP, plan_tiles
 from splitreel.nodes.vae_proxy import launch_vae
-from splitreel.parallel.decode.fallback import OVERLAP, plan_tiles
 from splitreel.parallel.hooks import replaced
-from splitreel.parallel.workers.placement import Placement
-from splitreel.parallel.workers.remote import Remote
+from splitreel.workers.caller.config import Placement
+from splitreel.workers.caller.model_handle import Remote
 from support.in_server import difference
 from support.ltx_files import FILES
 
-_CONV, _DIFFUSION = tiny_files.VAE_CONFIGS["2.0"], tiny_files.VAE_CONFIGS["2.5"]
+_CONV, _DIFFUSION = ltx_files.VAE_CONFIGS["2.0"], ltx_files.VAE_CONFIGS["2.5"]
 # A quarter of the tokens of the 2.5 file, so that attention on a CPU stays quick.
 _COARSE = _DIFFUSION["decoder"] | {
     "patch_size": 8,
@@ -48,7 +49,7 @@ def load(name, dtype="float32"):
     models = Path(folder_paths.models_dir)
     file = f"vae/variant-{name}.safetensors" if name in VARIANTS else FILES[name]
     if name in VARIANTS and not (models / file).exists():
-        tiny_files.write_video_vae(models / file, *VARIANTS[name])
+        ltx_files.write_video_vae(models / file, *VARIANTS[name])
     with replaced(comfy.model_management, "vae_dtype", lambda *_, **__: getattr(torch, dtype)):
         if file.startswith("checkpoints"):
             return comfy.sd.load_checkpoint_guess_config(str(models / file), True, False, output_model=False)[2]
@@ -60,7 +61,7 @@ def launched(vae, count, layout="ulysses", **strain):
     placement = Placement(f"cpu:{count}", layout=layout)
     proxy = launch_vae(vae, placement)
     if strain:
-        origin = source.describe(vae.patcher, "VAE") | {"dtype": vae.vae_dtype, **strain}
+        origin = loaders.describe(vae.patcher, "VAE") | {"dtype": vae.vae_dtype, **strain}
         proxy.remote = Remote(placement, "plugins.decode.strained:Strained", origin)
     return proxy
 

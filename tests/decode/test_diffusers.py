@@ -11,10 +11,10 @@ from splitreel.models.diffusers_ltx import decode as decode_module
 from splitreel.models.diffusers_ltx.decode import decode_on_workers, use_neighbourhood_kernel
 from splitreel.models.diffusers_ltx.decode_worker import Decoder
 from splitreel.models.diffusers_ltx.tiny import LATENT_CHANNELS, build_diffusion_decoder, build_vae
-from splitreel.parallel.decode.tiles import DoesNotFit
+from splitreel.parallel.decode.halo import DoesNotFit
 from splitreel.parallel.files import file_ref
 from splitreel.parallel.planner import Machine
-from splitreel.parallel.workers.remote import Remote
+from splitreel.workers.caller.model_handle import Remote
 
 CONV_TILES = {
     "tile_sample_min_height": 128,
@@ -221,7 +221,7 @@ def test_a_cancel_keeps_the_workers_and_the_next_decode_is_right(workers, monkey
     run(model, z)
     starts = handle.remote.crew.starts
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr("splitreel.parallel.workers.host.Host.check_interrupt", interrupt)
+        patch.setattr("splitreel.workers.caller.app_hooks.AppHooks.check_interrupt", interrupt)
         run(model, z)
     assert handle.remote.crew.starts == starts
     handle.close()

@@ -5,8 +5,8 @@ import torch
 from decode.test_diffusers import CONV_TILES, DIFFUSION_TILES, build, cramp, latent
 
 from splitreel.models.diffusers_ltx.decode import decode_on_workers
-from splitreel.parallel.workers import crews
-from splitreel.parallel.workers.placement import Placement
+from splitreel.workers.caller import executors
+from splitreel.workers.caller.config import Placement
 
 pytestmark = pytest.mark.gpu
 
@@ -16,7 +16,7 @@ def placement(request):
     if request.param == "0,1" and torch.cuda.device_count() < 2:
         pytest.skip("NCCL needs two GPUs")
     placement = Placement(request.param, layout="ulysses")
-    with crews.running(placement):
+    with executors.running(placement):
         yield placement
 
 
@@ -44,7 +44,7 @@ def test_the_decoder_leaves_the_gpu_when_asked_and_comes_back(placement):
     model, z = build("ltx-2.3").cuda(), latent(2, 4, 4).cuda()
     handle = decode_on_workers(model, placement)
     before = decode(model, z)[0]
-    crews.free_gpu(0, None)
+    executors.free_gpu(0, None)
     assert handle.remote.crew.missing_bytes(handle.remote._key, 0) > 0
     torch.testing.assert_close(decode(model, z)[0], before)
 

@@ -6,13 +6,13 @@ from collections import defaultdict
 import pytest
 import torch
 
+from splitreel.models.decode.driver import Piece, _parts_of
 from splitreel.models.diffusers_ltx.decode_worker import EARLY, Decoder
-from splitreel.models.diffusers_ltx.seam import layers_of
-from splitreel.parallel.decode.pieces import Piece, _parts_of
+from splitreel.models.diffusers_ltx.vae import layers_of
 from splitreel.parallel.decode.schedule import Extent, Footprint, Schedule, fastest, worth_gathering
 from splitreel.parallel.group import Group
 from splitreel.parallel.planner import Machine
-from splitreel.parallel.workers.resident import Job
+from splitreel.workers.worker.context import Job
 
 PCIE = Machine(1e14, 1e10, 5e-5, ("a",) * 8)
 GIGABIT = dataclasses.replace(PCIE, hosts=("a",) * 2 + ("b",) * 6, host_bandwidth=1e8, host_latency=3e-4)

@@ -8,9 +8,11 @@ from contextlib import closing
 import pytest
 import torch
 
-from splitreel.parallel.decode.tiles import DoesNotFit, assign, in_order, run_tiles
-from splitreel.parallel.workers.remote import Remote
-from splitreel.parallel.workers.resident import Resident
+from splitreel.models.decode.tiles import in_order, run_tiles
+from splitreel.parallel.decode.halo import DoesNotFit
+from splitreel.parallel.decode.schedule import assign
+from splitreel.workers.caller.model_handle import Remote
+from splitreel.workers.worker.context import Resident
 
 
 class Numbers(Resident):

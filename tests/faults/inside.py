@@ -9,21 +9,21 @@ from types import SimpleNamespace
 import torch
 from safetensors.torch import save_file
 
-from splitreel.models.comfy_ltx import host
+from splitreel.models.comfyui import host
 from splitreel.parallel.hooks import replaced
-from splitreel.parallel.workers import crews
-from splitreel.parallel.workers.crew import Crew
-from splitreel.parallel.workers.placement import Placement
-from splitreel.parallel.workers.remote import Remote
-from splitreel.parallel.workers.resident import Resident
+from splitreel.workers.caller import executors
+from splitreel.workers.caller.config import Placement
+from splitreel.workers.caller.executor import Crew
+from splitreel.workers.caller.model_handle import Remote
+from splitreel.workers.worker.context import Resident
 
 _updates = ExitStack()
 _large = {}
 
 
 def set_silence(devices, seconds):
-    crew = crews.crew_for(Placement(devices).team())
-    with crews.turn_of(crew):
+    crew = executors.crew_for(Placement(devices).team())
+    with executors.turn_of(crew):
         crew.ready_pool().deadlines.silence = seconds
 
 
@@ -40,7 +40,7 @@ class Updater(Resident):
     def apply(self, job, update):
         from comfy.ldm.lightricks import av_model, model
 
-        from splitreel.models.comfy_ltx import selfcheck
+        from splitreel.models.comfyui import selfcheck
 
         _updates.close()
         selfcheck._passed.clear()
@@ -62,16 +62,16 @@ def write_large_model(name):
     """As deep as the released model, and a little over 1 GB. Every block gets the same numbers, which is quicker."""
     import folder_paths
 
-    from splitreel.models.comfy_ltx import tiny
+    from splitreel.models.comfyui import ltx_tiny
 
     sizes = {"attention_head_dim": 96, "cross_attention_dim": 768, "connector_attention_head_dim": 96}
     weights = {}
-    for key, weight in tiny.transformer("2.5", **sizes, num_layers=1).bfloat16().state_dict().items():
+    for key, weight in ltx_tiny.transformer("2.5", **sizes, num_layers=1).bfloat16().state_dict().items():
         for block in range(54) if key.startswith("transformer_blocks.") else [0]:
             weights["model.diffusion_model." + key.replace("transformer_blocks.0.", f"transformer_blocks.{block}.")] = (
                 weight.clone()
             )
-    config = {"transformer": tiny.CONFIGS["2.5"] | sizes | {"num_layers": 54}}
+    config = {"transformer": ltx_tiny.CONFIGS["2.5"] | sizes | {"num_layers": 54}}
     save_file(weights, Path(folder_paths.models_dir, name), {"config": json.dumps(config)})
 
 
@@ -96,15 +96,15 @@ def large_call(name, placement=None):
 def text_encoder_leaves():
     """The room that the workers ask ComfyUI for in a prompt's second call, and the weights that they then lack."""
     from splitreel.nodes.model_proxy import launch_model
-    from splitreel.parallel.workers.crew import Crew
-    from splitreel.parallel.workers.host import current_host
-    from splitreel.parallel.workers.placement import Team
+    from splitreel.workers.caller.app_hooks import current_host
+    from splitreel.workers.caller.config import Team
+    from splitreel.workers.caller.executor import Crew
     from support.in_server import load_model
 
     calls, asked = importlib.import_module("stock.calls"), []
     model = launch_model(load_model("2.5"), Placement("cpu:2", layout="ulysses"))
     network, missing_bytes = calls.loaded(model), Crew.missing_bytes
-    crews.release_models()
+    executors.release_models()
     with (  # as if both workers were on ComfyUI's GPU
         replaced(Team, "gpus", [0, 0]),
         replaced(Crew, "missing_bytes", lambda crew, key, gpu: missing_bytes(crew, key, None)),
@@ -142,7 +142,7 @@ def summary_with_hidden_gpus():
     """The launcher's line after a run, on a Windows machine of which ComfyUI shows one card of two."""
     from splitreel.nodes import summary
     from splitreel.parallel import nvml
-    from splitreel.parallel.workers import devices
+    from splitreel.workers.caller import devices
 
     with (
         replaced(devices, "sys", SimpleNamespace(platform="win32")),

@@ -9,9 +9,9 @@ import psutil
 import pytest
 import torch
 
-from splitreel.parallel.errors import WorkerError
-from splitreel.parallel.workers import muster
-from splitreel.parallel.workers.remote import Remote
+from splitreel.workers.caller import rendezvous
+from splitreel.workers.caller.errors import WorkerError
+from splitreel.workers.caller.model_handle import Remote
 from support.processes import assert_gone
 
 ONES = torch.ones(3)
@@ -94,7 +94,7 @@ def test_a_worker_that_dies_while_idle_is_replaced_unnoticed(probe):
 
 
 def test_when_one_rank_dies_at_the_start_the_others_go_too(probe, monkeypatch):
-    spawn, started = muster._spawn, []
+    spawn, started = rendezvous._spawn, []
 
     def spawn_and_kill_the_second(*arguments):
         started.append(spawn(*arguments))
@@ -104,7 +104,7 @@ def test_when_one_rank_dies_at_the_start_the_others_go_too(probe, monkeypatch):
 
     probe.crew.stop()
     with monkeypatch.context() as patch, pytest.raises(WorkerError, match=r"rank 1 \(cpu\).*while starting"):
-        patch.setattr(muster, "_spawn", spawn_and_kill_the_second)
+        patch.setattr(rendezvous, "_spawn", spawn_and_kill_the_second)
         probe.call("identity")
     assert_gone([process.pid for process in started])
 

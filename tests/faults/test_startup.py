@@ -11,14 +11,14 @@ import psutil
 import pytest
 import torch
 
-from splitreel.parallel.errors import WorkerError
 from splitreel.parallel.links import NCCL_WITHOUT_P2P, open_links
-from splitreel.parallel.workers import muster
-from splitreel.parallel.workers import pool as pool_module
-from splitreel.parallel.workers.crew import Crew
-from splitreel.parallel.workers.devices import parse_devices, worker_environment
-from splitreel.parallel.workers.placement import Team
-from splitreel.parallel.workers.pool import Pool
+from splitreel.workers.caller import pool as pool_module
+from splitreel.workers.caller import rendezvous
+from splitreel.workers.caller.config import Team
+from splitreel.workers.caller.devices import parse_devices, worker_environment
+from splitreel.workers.caller.errors import WorkerError
+from splitreel.workers.caller.executor import Crew
+from splitreel.workers.caller.pool import Pool
 from support.comfy_server import PACK
 
 # As ComfyUI does it: by location, under a name made from the path. Then with the transport that Windows gets.
@@ -27,10 +27,11 @@ import importlib, importlib.util, sys, types, torch
 spec = importlib.util.spec_from_file_location(sys.argv[1].replace(".", "_x_"), sys.argv[1] + "/__init__.py")
 sys.modules[spec.name] = importlib.util.module_from_spec(spec)
 spec.loader.exec_module(sys.modules[spec.name])
-part = lambda name: importlib.import_module(f"{spec.name}.parallel.workers.{name}")
+part = lambda name: importlib.import_module(f"{spec.name}.{name}")
 windows = types.SimpleNamespace(**vars(sys) | {"platform": "win32"})
-part("channel").sys = part("messages").sys = part("muster").sys = windows
-probe = part("remote").Remote(part("placement").Placement("cpu:2"), "plugins.core.residents:Probe", {})
+part("parallel.channel").sys = part("parallel.packet").sys = part("workers.caller.rendezvous").sys = windows
+config = part("workers.caller.config").ParallelConfig("cpu:2")
+probe = part("workers.caller.model_handle").ModelHandle(config, "plugins.core.residents:Probe", {})
 print(probe.call("total", {"value": torch.ones(10**5)})[1].sum().item(), *probe.call("whereabouts")[1], sep="|")
 """
 
@@ -38,7 +39,7 @@ print(probe.call("total", {"value": torch.ones(10**5)})[1].sum().item(), *probe.
 @pytest.mark.skipif(sys.version_info < (3, 11), reason="._pth files need Windows or Python 3.11")
 def test_an_embedded_python_starts_the_copy_of_the_pack_that_called(tmp_path):
     pack, python = tmp_path / "my nodes é/Splitreel v0.1", tmp_path / "python embeded/python"
-    for folder in ("models", "parallel"):
+    for folder in ("models", "parallel", "workers"):
         shutil.copytree(PACK / folder, pack / folder)
     shutil.copy(PACK / "__init__.py", pack)
     python.parent.mkdir()
@@ -55,7 +56,7 @@ def test_a_worker_sees_the_callers_list_of_gpus(monkeypatch, visible):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
     monkeypatch.setenv("PYTORCH_CUDA_ALLOC_CONF", "backend:cudaMallocAsync,max_split_size_mb:64")
     team = Team(parse_devices("1", visible.count(",") + 1))
-    process = muster._spawn(team, "\0nobody listens", "", 0, team.local[0].gpu)
+    process = rendezvous._spawn(team, "\0nobody listens", "", 0, team.local[0].gpu)
     try:
         environment = psutil.Process(process.pid).environ()
     finally:

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from splitreel.parallel import links, memory, nvml
-from splitreel.parallel.workers.placement import Placement
+from splitreel.workers.caller.config import Placement
 
 GB = 10**9
 # As in AMD's builds, the package imports and holds nothing. The worker is the caller's own copy of Python.

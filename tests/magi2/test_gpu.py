@@ -7,7 +7,7 @@ from splitreel.models.magi2.pipeline import Magi2Pipeline
 from splitreel.models.magi2.workers import Workers
 from splitreel.models.pipeline import Settings
 from splitreel.parallel.files import file_ref
-from splitreel.parallel.workers.placement import Placement
+from splitreel.workers.caller.config import Placement
 from support.magi2_tiny import VECTORS, read_vector
 from support.magi2_vectors import run_vector
 

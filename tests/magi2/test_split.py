@@ -15,12 +15,12 @@ from splitreel.models.magi2.latents import grid_of
 from splitreel.models.magi2.tokens import audio_span, image_spans, text_span
 from splitreel.models.magi2.workers import Workers
 from splitreel.models.runner import ModelRunner
-from splitreel.parallel.errors import WorkerError
 from splitreel.parallel.files import file_ref
 from splitreel.parallel.layout import Layout
-from splitreel.parallel.workers import pool
-from splitreel.parallel.workers.messages import Packet
-from splitreel.parallel.workers.resident import Job
+from splitreel.parallel.packet import Packet
+from splitreel.workers.caller import pool
+from splitreel.workers.caller.errors import WorkerError
+from splitreel.workers.worker.context import Job
 from support import rigs
 from support.magi2_tiny import VECTORS, read_vector
 from support.magi2_vectors import check_vector, run_vector

@@ -3,13 +3,13 @@
 import pytest
 import torch
 
+from splitreel.models.handle import RemoteModel
 from splitreel.models.magi2.config import read_config
 from splitreel.models.magi2.latents import grid_of
 from splitreel.models.magi2.split import join_velocities
 from splitreel.models.magi2.window_plan import block_order
-from splitreel.models.remote import RemoteModel
 from splitreel.parallel.files import file_ref
-from splitreel.parallel.workers.placement import Placement
+from splitreel.workers.caller.config import Placement
 from support.magi2_tiny import VECTORS, read_vector, write_transformers
 
 

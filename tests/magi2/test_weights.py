@@ -7,15 +7,15 @@ from dataclasses import replace
 import pytest
 import torch
 
+from splitreel.models.handle import RemoteModel
 from splitreel.models.magi2.coders import CodersResident
 from splitreel.models.magi2.footprint import preview_footprint
 from splitreel.models.magi2.workers import Workers
-from splitreel.models.remote import RemoteModel
 from splitreel.models.runner import ModelRunner
 from splitreel.parallel import memory
 from splitreel.parallel.files import file_ref
 from splitreel.parallel.layout import Layout
-from splitreel.parallel.workers.resident import Job
+from splitreel.workers.worker.context import Job
 from support import rigs
 from support.magi2_tiny import VECTORS, read_vector
 from support.magi2_vectors import check_vector, run_vector

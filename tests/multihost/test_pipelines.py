@@ -14,11 +14,11 @@ from multihost.network import Torchrun, write_clusters
 from splitreel.models.diffusers_ltx.tiny import save_pipeline
 from splitreel.models.pipeline import Settings
 from splitreel.models.pipeline_folders import open_pipeline
-from splitreel.parallel.errors import WorkerError
 from splitreel.parallel.files import file_ref
-from splitreel.parallel.workers import crews
-from splitreel.parallel.workers.placement import Placement
-from splitreel.parallel.workers.remote import Remote
+from splitreel.workers.caller import executors
+from splitreel.workers.caller.config import Placement
+from splitreel.workers.caller.errors import WorkerError
+from splitreel.workers.caller.model_handle import Remote
 from support.magi2_tiny import write_magi2
 from support.processes import wait_until
 
@@ -48,7 +48,7 @@ def attic(further_host, folders):
         write_clusters(folders / "clusters.json")
         host = Torchrun(further_host, folders, "--models", folders / "attic's models").start()
         yield host
-        for crew in crews.all_crews():
+        for crew in executors.all_crews():
             if crew.team.cluster:
                 crew.stop()
         host.kill()
@@ -69,7 +69,7 @@ def assert_same_video(expected, folders, name, cluster, layout):
     torch.testing.assert_close(rest, list(expected[name][1:]), atol=1e-4, rtol=0)
     # MAGI-2's frames are rounded to 8 bits.
     torch.testing.assert_close(frames, expected[name][0], atol=1e-4 + (name == "magi2") / 255, rtol=0)
-    status = crews.crew_for(placement.team()).status()
+    status = executors.crew_for(placement.team()).status()
     assert [worker["host"] for worker in status["workers"]] == ["main"] * int(cluster[0]) + ["attic"] * 2
 
 
@@ -96,7 +96,7 @@ def test_two_and_two_workers_give_the_video_of_one(expected, attic, folders, nam
 def test_a_mismatched_checkpoint_names_the_host_and_the_file(expected, attic, folders):
     file = next((folders / "attic's models/diffusers/ltx/transformer").glob("*.safetensors"))
     right = file.read_bytes()
-    crews.release_models()  # a file that is mapped must not change
+    executors.release_models()  # a file that is mapped must not change
     file.unlink()
     file.write_bytes(right[:-4] + b"1234")
     with pytest.raises(WorkerError, match=rf"on the host attic.*{file.name} differs from the main host's"):

@@ -6,7 +6,7 @@ import psutil
 import torch
 from safetensors.torch import save_file
 
-from splitreel.parallel.workers import crews
+from splitreel.workers.caller import executors
 
 
 def same(a):
@@ -18,7 +18,7 @@ def family(a):
 
 
 def counts(a):
-    return {name: sum(pool[name] for pool in crews.status()) for name in ("calls", "loads")}
+    return {name: sum(pool[name] for pool in executors.status()) for name in ("calls", "loads")}
 
 
 def save(a, b, path):

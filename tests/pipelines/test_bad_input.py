@@ -13,8 +13,8 @@ from splitreel.models.diffusers_ltx.folder import files_to_download
 from splitreel.models.pipeline import Lora, Prompt, Settings, Video
 from splitreel.models.pipeline_folders import find_pipelines, open_pipeline
 from splitreel.models.pipeline_output import write_mp4
-from splitreel.parallel.errors import WorkerError
 from splitreel.parallel.files import file_ref
+from splitreel.workers.caller.errors import WorkerError
 from support.ltx_folders import read_mp4
 
 WEIGHTS = "diffusion_pytorch_model.safetensors"

@@ -9,9 +9,9 @@ from safetensors.torch import load_file
 from splitreel.models.diffusers_ltx import tiny
 from splitreel.models.pipeline import Lora, Settings
 from splitreel.models.pipeline_folders import open_pipeline
-from splitreel.parallel.errors import WorkerError
 from splitreel.parallel.files import file_ref
-from splitreel.parallel.workers import host
+from splitreel.workers.caller import app_hooks
+from splitreel.workers.caller.errors import WorkerError
 from support import rigs
 
 SMALL = Settings(width=96, height=96, frames=9, steps=2)
@@ -89,7 +89,7 @@ def test_a_cancel_keeps_the_workers_and_their_weights(ltx_folder, workers, monke
             raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(host.current_host(), "check_interrupt", cancel_while_working)
+        patch.setattr(app_hooks.current_host(), "check_interrupt", cancel_while_working)
         pipeline.sample(prompt, Settings(width=768, height=512, frames=97), lambda done, _: steps.append(done))
     assert steps == [0]
     assert torch.equal(pipeline.sample(prompt, SMALL).video, expected)

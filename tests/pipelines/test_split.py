@@ -17,8 +17,8 @@ from splitreel.parallel.attention.split import SplitAttention
 from splitreel.parallel.files import file_ref
 from splitreel.parallel.group import Group
 from splitreel.parallel.layout import Layout, Mesh
-from splitreel.parallel.workers import crews
-from splitreel.parallel.workers.reuse import Ledger
+from splitreel.workers.caller import executors
+from splitreel.workers.caller.input_cache import Ledger
 from support.ltx_folders import load_plain
 
 LAYOUTS = [
@@ -140,7 +140,7 @@ def test_loras_come_and_go_in_every_weights_mode(plain, remote, ltx_folder, lora
 
 
 def test_what_each_mode_keeps_and_offloading_gives_back(plain, remote):
-    crews.release_models()  # offloading the earlier tests' models, one by one, would take seconds
+    executors.release_models()  # offloading the earlier tests' models, one by one, would take seconds
     model = plain("ltx-2.5")
     arguments = call(model)
     blocks = sum(weight.nbytes for weight in model.transformer_blocks.parameters())

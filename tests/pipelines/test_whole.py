@@ -12,8 +12,8 @@ from safetensors.torch import load_file, save_file
 from splitreel.models.diffusers_ltx import tiny
 from splitreel.models.pipeline import Lora, Settings
 from splitreel.models.pipeline_folders import open_pipeline
-from splitreel.parallel.errors import WorkerError
 from splitreel.parallel.files import file_ref
+from splitreel.workers.caller.errors import WorkerError
 from support.ltx_folders import load_plain, write_lora
 
 TEXT, NEGATIVE = "A fox barks.", "blur"
@@ -193,7 +193,7 @@ def test_a_prompt_past_the_limit_gets_a_warning(encoded, caplog):
 @pytest.mark.gpu
 @pytest.mark.parametrize("weights", ["replicate", "shard", "stream"])
 def test_on_gpus(ltx_folder, encoded, weights):
-    from splitreel.parallel.workers.placement import Placement
+    from splitreel.workers.caller.config import Placement
 
     on_cpu, prompt = encoded("ltx-2.5")
     expected = on_cpu.decode(on_cpu.sample(prompt, settings("ltx-2.5")))

@@ -5,7 +5,7 @@ import functools
 import torch
 from comfy.ldm.modules.attention import attention_pytorch
 
-from splitreel.models.comfy_ltx import forward, tiny
+from splitreel.models.comfyui import ltx_forward, ltx_tiny
 from splitreel.parallel.attention.chooser import Kernels
 from splitreel.parallel.group import Group
 from splitreel.parallel.hooks import replaced
@@ -19,10 +19,10 @@ SIZES = {"360p": (16, 11, 20), "720p": (16, 22, 40), "1080p": (16, 34, 60)}
 
 @functools.cache
 def released_network(family):
-    changes = tiny.FULL_SIZE | {"num_layers": 2, "connector_num_layers": 1, "caption_channels": 3840}
+    changes = ltx_tiny.FULL_SIZE | {"num_layers": 2, "connector_num_layers": 1, "caption_channels": 3840}
     if family == "video":
-        changes = {name: changes[name] for name in changes.keys() & tiny.CONFIGS["video"].keys()}
-    return tiny.empty_transformer(family, torch.bfloat16, META, **changes).requires_grad_(False)
+        changes = {name: changes[name] for name in changes.keys() & ltx_tiny.CONFIGS["video"].keys()}
+    return ltx_tiny.empty_transformer(family, torch.bfloat16, META, **changes).requires_grad_(False)
 
 
 def released_call(network, size, kind="text", batch=1):
@@ -30,7 +30,7 @@ def released_call(network, size, kind="text", batch=1):
     video, audio = torch.zeros(batch, 128, *SIZES[size]).bfloat16(), torch.zeros(batch, 8, 126, 16).bfloat16()
     sigma, with_audio = torch.full((batch,), 0.5), hasattr(network, "audio_inner_dim")
     call = {"x": [video, audio] if with_audio else video, "timestep": sigma, "a_timestep": sigma}
-    call["context"] = torch.zeros(batch, 1024 if with_audio else 256, tiny.text_width(network)).bfloat16()
+    call["context"] = torch.zeros(batch, 1024 if with_audio else 256, ltx_tiny.text_width(network)).bfloat16()
     if kind != "text":
         mask = call["denoise_mask"] = torch.ones(batch, 1, *SIZES[size])
         mask[(..., 0) if kind == "inpaint" else (slice(None), 0, 0)] = 0
@@ -43,7 +43,7 @@ def count(family, size, kind, batch, layout):
     network, layout = released_network(family), Layout.parse(layout) if layout else Layout()
     call = released_call(network, size, kind, batch)
     mesh = Mesh.of(Group(LaggingLink(), range(layout.workers), 0, META), layout)
-    to_device = forward.to_device
+    to_device = ltx_forward.to_device
 
     # The model reads the mask's values, and the split looks for equal timesteps; meta tensors have none.
     def all_but_the_mask(inputs, device):
@@ -54,9 +54,9 @@ def count(family, size, kind, batch, layout):
 
     with (
         torch.inference_mode(),
-        replaced(forward, "to_device", all_but_the_mask),
+        replaced(ltx_forward, "to_device", all_but_the_mask),
         replaced(torch, "unique", two_values),
         CountingAllocator() as allocator,
     ):
-        forward.run_part(network, call, mesh, Kernels("auto" if layout.workers == 1 else "torch", check=False))
-    return allocator.peak, forward.activation_bytes(network, call, layout)
+        ltx_forward.run_part(network, call, mesh, Kernels("auto" if layout.workers == 1 else "torch", check=False))
+    return allocator.peak, ltx_forward.activation_bytes(network, call, layout)

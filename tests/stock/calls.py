@@ -11,12 +11,12 @@ import folder_paths
 import torch
 from stock.inspector import mapped_share
 
-from splitreel.models.comfy_ltx import tiny
+from splitreel.models.comfyui import ltx_tiny
 from splitreel.nodes.model_proxy import launch_model
 from splitreel.parallel.hooks import replaced
-from splitreel.parallel.workers.messages import map_leaves
-from splitreel.parallel.workers.placement import Placement
-from splitreel.parallel.workers.remote import Remote
+from splitreel.parallel.packet import map_leaves
+from splitreel.workers.caller.config import Placement
+from splitreel.workers.caller.model_handle import Remote
 from support import rigs
 from support.in_server import difference, load_model
 from support.ltx_files import FILES
@@ -38,7 +38,7 @@ def make_call(network, kind, batch=2):
     size, with_audio = height * width, hasattr(network, "audio_inner_dim")
     video, audio = torch.randn(batch, 128, frames, height, width), torch.randn(batch, 8, 13, 16)
     sigma = video_time = audio_time = torch.tensor([0.9, 0.6])[:batch]
-    call = {"context": torch.randn(batch, 8, tiny.text_width(network)), "frame_rate": 24.0, "control": None}
+    call = {"context": torch.randn(batch, 8, ltx_tiny.text_width(network)), "frame_rate": 24.0, "control": None}
     call["attention_mask"] = None if with_audio else (torch.arange(8) < torch.tensor([[5], [8]])[:batch]).long()
     call["transformer_options"] = {"sigmas": sigma, "cond_or_uncond": [0], **OPTIONS.get(kind, {})}
     mask = torch.ones_like(video)
@@ -100,7 +100,7 @@ def compare(name, placement, kinds=None, lora=False, dtype=None):
     launched, network = launch_model(stock, Placement(**placement)), stock.model.diffusion_model
     errors = {}
     if hasattr(network, "audio_inner_dim") and kinds is None:
-        text = torch.randn(1, 9, 48 if name == "2.0" else tiny.text_width(network))
+        text = torch.randn(1, 9, 48 if name == "2.0" else ltx_tiny.text_width(network))
         text = text.to(stock.load_device, stock.model.get_dtype_inference())
         errors["text"] = difference(
             *(loaded(m).preprocess_text_embeds(text, unprocessed=True) for m in (launched, stock))

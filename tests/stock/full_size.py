@@ -7,7 +7,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils.flop_counter import FlopCounterMode
 
-from splitreel.models.comfy_ltx import forward, tiny
+from splitreel.models.comfyui import ltx_forward, ltx_tiny
 from splitreel.parallel.attention.chooser import Kernels
 from splitreel.parallel.group import Group
 from splitreel.parallel.layout import Layout, Mesh
@@ -27,24 +27,26 @@ def dry_run(layout, rank, blocks):
     dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=layout.workers)
     try:
         with FakeTensorMode(allow_non_fake_inputs=True), torch.inference_mode(False), torch.no_grad():
-            model = tiny.empty_transformer("2.5", torch.bfloat16, CUDA, **tiny.FULL_SIZE | {"num_layers": blocks})
+            model = ltx_tiny.empty_transformer(
+                "2.5", torch.bfloat16, CUDA, **ltx_tiny.FULL_SIZE | {"num_layers": blocks}
+            )
             video, audio, text = (
                 torch.empty(shape, dtype=torch.bfloat16, device=CUDA)
-                for shape in [(1, 128, 16, 34, 60), (1, 8, 126, 16), (1, 1024, tiny.text_width(model))]
+                for shape in [(1, 128, 16, 34, 60), (1, 8, 126, 16), (1, 1024, ltx_tiny.text_width(model))]
             )
             sigma = torch.empty(1, device=CUDA)
             inputs = {"x": [video, audio], "timestep": sigma, "a_timestep": sigma, "context": text}
             inputs.update(attention_mask=None, transformer_options={"optimized_attention_override": as_on_a_gpu})
             group = Group(DeviceLink(), range(layout.workers), rank, CUDA)
             with FlopCounterMode(display=False) as counter:
-                part = forward.run_part(model, inputs, Mesh.of(group, layout), Kernels("torch", check=False))
+                part = ltx_forward.run_part(model, inputs, Mesh.of(group, layout), Kernels("torch", check=False))
             machine = Machine(1.0, 1.0, 0.0, ("",) * layout.workers)
             return {
                 "parameters": sum(weight.numel() for weight in model.parameters()),
                 "output": [list(part["video"].shape), part["video"].device.type],
                 "collectives": group.traffic.collectives,
                 "bytes": group.traffic.bytes_sent,
-                "planned_bytes": estimate(layout, forward.workload(model, inputs), machine).bytes_sent,
+                "planned_bytes": estimate(layout, ltx_forward.workload(model, inputs), machine).bytes_sent,
                 "flops": counter.get_total_flops(),
             }
     finally:

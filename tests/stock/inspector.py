@@ -4,7 +4,7 @@ import gc
 
 from splitreel.models.runner import ModelRunner
 from splitreel.parallel.weights.pieces import take_apart
-from splitreel.parallel.workers.resident import Resident
+from splitreel.workers.worker.context import Resident
 
 
 def mapped_share(module):

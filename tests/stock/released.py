@@ -17,9 +17,9 @@ from stock import calls
 from stock.activations import META, released_call
 
 from splitreel.benchmarks.released_files import write_transformer
-from splitreel.models.comfy_ltx import host, kernel, patches
-from splitreel.models.comfy_ltx.transformer import ComfyRunner
-from splitreel.models.comfy_ltx.weights import mapping_model
+from splitreel.models.comfyui import host, kernels
+from splitreel.models.comfyui.mapping import mapping_model
+from splitreel.models.comfyui.runner import ComfyRunner
 from splitreel.nodes.model_proxy import launch_model
 from splitreel.parallel import memory
 from splitreel.parallel.attention.chooser import Kernels
@@ -27,11 +27,11 @@ from splitreel.parallel.files import file_ref
 from splitreel.parallel.group import Group
 from splitreel.parallel.hooks import replaced
 from splitreel.parallel.layout import Layout
-from splitreel.parallel.workers.messages import Packet
-from splitreel.parallel.workers.placement import Placement
-from splitreel.parallel.workers.resident import Job
-from splitreel.parallel.workers.reuse import Ledger
-from splitreel.parallel.workers.shelf import Shelf
+from splitreel.parallel.packet import Packet
+from splitreel.workers.caller.config import Placement
+from splitreel.workers.caller.input_cache import Ledger
+from splitreel.workers.worker.context import Job
+from splitreel.workers.worker.model_cache import Shelf
 from support.allocator import PROFILES, CountingAllocator, LaggingLink
 
 
@@ -41,7 +41,7 @@ def source(blocks):
     write_transformer(path, True, lambda name: False, torch.device("cpu"), num_layers=blocks)
     options = {"model_options": {"dtype": torch.bfloat16}}
     origin = {"comfyui": host.describe(), "loader": "load_diffusion_model", "file": file_ref(path), "index": None}
-    return {"adapter": "models.comfy_ltx.adapter:LtxAdapter", "source": origin | {"options": options}}
+    return {"adapter": "models.comfyui.adapter:LtxAdapter", "source": origin | {"options": options}}
 
 
 def fused_int8_linear(x, weight, *args, **kwargs):
@@ -83,7 +83,7 @@ class Rank:
             stack.enter_context(replaced(torch, "Generator", lambda device=None, real=torch.Generator: real()))
             if self.fused:
                 stack.enter_context(replaced(comfy_kitchen, "int8_linear", fused_int8_linear))
-                stack.enter_context(replaced(kernel, "has_fused_int8", lambda device: True))
+                stack.enter_context(replaced(kernels, "has_fused_int8", lambda device: True))
             yield
 
     def step(self, size, compute=True, **loras):
@@ -162,7 +162,7 @@ def changes():
     def step(name, *loras):
         merged = {key: entries for each in loras for key, entries in each.items()}
         alive.append(merged)
-        sent = patches.for_sending(merged, name) | {"force_cast": False}
+        sent = loras.for_sending(merged, name) | {"force_cast": False}
         facts = rank.step("360p", compute=False, loras=sent, lora_version=name)
         report[name] = [facts["sent"], facts["placed"]]
 

@@ -6,15 +6,15 @@ import comfy.sd
 import folder_paths
 import torch
 
-from splitreel.parallel.workers import crews
-from splitreel.parallel.workers.placement import Placement
+from splitreel.workers.caller import executors
+from splitreel.workers.caller.config import Placement
 from support.ltx_files import FILES
 
 _kept = {}
 
 
 def write_models():
-    from splitreel.models.comfy_ltx.tiny_files import write_all
+    from splitreel.benchmarks.ltx_files import write_all
 
     write_all(Path(folder_paths.models_dir))
 
@@ -49,7 +49,7 @@ def difference(a, b):
 
 
 def status(devices):
-    return crews.crew_for(Placement(devices).team()).status()
+    return executors.crew_for(Placement(devices).team()).status()
 
 
 def keep(a, name):

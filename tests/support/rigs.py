@@ -9,9 +9,9 @@ import torch
 
 from splitreel.parallel import memory
 from splitreel.parallel.hooks import replaced
-from splitreel.parallel.workers import crews
-from splitreel.parallel.workers.remote import Remote
-from splitreel.parallel.workers.resident import Resident
+from splitreel.workers.caller import executors
+from splitreel.workers.caller.model_handle import Remote
+from splitreel.workers.worker.context import Resident
 
 POISON = 0xFF  # as a float of any width, NaN
 _installed = ExitStack()
@@ -93,7 +93,7 @@ def install(placement, fresh=True, **options):
     """Put a rig on the placement's workers, or with no options take it off. `fresh` first releases their models."""
     remote = Remote(placement, "plugins.support.rigs:Rig", None)
     if fresh:
-        with crews.turn_of(remote.crew):
+        with executors.turn_of(remote.crew):
             remote.crew.drop()
     remote.call("install", options)
 

@@ -1,0 +1,137 @@
+"""A patcher's weight patches, such as LoRAs, on their way to the workers.
+
+Patches travel as plain data, with adapter types by name and each tensor replaced by a digest of its contents. The
+tensors travel apart, once, and stay on the workers for as long as ComfyUI holds them. So a change of strength, or a
+second node that loads the same file, sends no tensor.
+"""
+
+from __future__ import annotations
+
+import uuid
+import weakref
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import comfy.weight_adapter
+import torch
+from blake3 import blake3
+from torch.utils.weak import WeakIdKeyDictionary
+
+from ...parallel.group import as_bytes
+from ...parallel.packet import NotPlainData, check_plain, map_leaves
+from ...parallel.weights.inventory import Patch
+from ...workers.caller.input_cache import Versioned
+
+_ADAPTERS = {adapter.__name__: adapter for adapter in comfy.weight_adapter.adapters}
+_TENSOR_PREFIX = "\0tensor:"
+_THREADED_FROM_BYTES = 1 << 20
+
+Patches = dict[str, list[Any]]  # by weight name, as in `ModelPatcher.patches`
+
+
+@dataclass(eq=False)
+class _Bundle:
+    """Tensors that were first met together, by digest. They cross in one message, which a host's workers share."""
+
+    tensors: dict[str, torch.Tensor] = field(default_factory=dict)
+    name: str = field(default_factory=lambda: uuid.uuid4().hex)
+
+
+# A bundle lives as long as any tensor of ComfyUI's whose contents it holds.
+_known_tensors = WeakIdKeyDictionary()  # to (digest, bundle)
+_bundles: weakref.WeakValueDictionary[str, _Bundle] = weakref.WeakValueDictionary()  # by digest
+
+
+def check_can_cross(patches: Patches) -> None:
+    for key, entries in patches.items():
+        try:
+            check_plain(_without_adapters(entries))
+        except NotPlainData as error:
+            raise ValueError(
+                f"A weight patch on {key} cannot cross to the workers: {error}. Ordinary LoRAs can. "
+                "For a merged model, save the merge to a file and load that."
+            ) from None
+
+
+def for_sending(patches: Patches, version: str) -> dict[str, Any]:
+    """In the caller: a call's argument for `on_worker`. It keeps no tensor alive."""
+    check_can_cross(patches)
+    fresh = _Bundle()
+    used: dict[_Bundle, None] = {}
+
+    def to_digest(leaf: Any) -> Any:
+        if not isinstance(leaf, torch.Tensor):
+            return leaf
+        if leaf not in _known_tensors:
+            digest = _digest(leaf)
+            bundle = _bundles.setdefault(digest, fresh)
+            bundle.tensors.setdefault(digest, leaf.detach())  # another object, so that `leaf` itself can die
+            _known_tensors[leaf] = (digest, bundle)
+        digest, bundle = _known_tensors[leaf]
+        used[bundle] = None
+        return digest
+
+    plain = {key: map_leaves(_without_adapters(entries), to_digest) for key, entries in patches.items()}
+    return {"patches": Versioned("patches", version, lambda: plain), "bundles": [_as_argument(each) for each in used]}
+
+
+def on_worker(sent: dict[str, Any], patcher: Any, device: torch.device) -> dict[str, Patch]:
+    """Give `patcher` the patches from `for_sending`. Returns them by the network's own weight names."""
+    tensors = {digest: tensor for bundle in sent["bundles"] for digest, tensor in bundle.items()}
+    patcher.patches, patches = {}, {}
+    for key, entries in sent["patches"].items():
+        if not key.startswith("diffusion_model.") or not _stock_would_patch(patcher.model, key):
+            continue
+        patcher.patches[key], num_bytes = _rebuilt(entries, tensors)
+        apply = partial(patcher.patch_weight_to_device, key, device, return_weight=True)
+        patches[key.removeprefix("diffusion_model.")] = Patch(entries, apply, num_bytes)
+    return patches
+
+
+def _stock_would_patch(model: torch.nn.Module, key: str) -> bool:
+    """ComfyUI loads and patches only modules whose children have no weights, so not a block's scale_shift_table."""
+    owner = model.get_submodule(key.rpartition(".")[0])
+    return all(next(child.parameters(), None) is None for child in owner.children())
+
+
+def _without_adapters(entries: list[Any]) -> list[Any]:
+    def plain(leaf: Any) -> Any:
+        if _ADAPTERS.get(type(leaf).__name__) is not type(leaf):
+            return leaf
+        # Every adapter lists the keys of the whole file, which only loading needs.
+        return {"adapter": type(leaf).__name__, "fields": {**vars(leaf), "loaded_keys": None}}
+
+    return map_leaves(entries, plain)
+
+
+def _rebuilt(entries: list[Any], tensors: dict[str, torch.Tensor]) -> tuple[list[Any], int]:
+    """One weight's patches as ComfyUI holds them, and the bytes of their tensors."""
+    sizes = []
+
+    def to_tensor(leaf: Any) -> Any:
+        if not (isinstance(leaf, str) and leaf.startswith(_TENSOR_PREFIX)):
+            return leaf
+        sizes.append(tensors[leaf].nbytes)
+        return tensors[leaf]
+
+    rebuilt = []
+    for strength, patch, *rest in map_leaves(entries, to_tensor):
+        if isinstance(patch, dict):
+            adapter = object.__new__(_ADAPTERS[patch["adapter"]])
+            vars(adapter).update(patch["fields"])
+            patch = adapter
+        rebuilt.append((strength, patch, *rest))
+    return rebuilt, sum(sizes)
+
+
+def _as_argument(bundle: _Bundle) -> Versioned:
+    alive = weakref.ref(bundle)
+    return Versioned(bundle.name, "", lambda: getattr(alive(), "tensors", {}), lambda: alive() is not None)
+
+
+def _digest(tensor: torch.Tensor) -> str:
+    data = as_bytes(tensor.detach().cpu().contiguous()).numpy()
+    threads = blake3.AUTO if len(data) >= _THREADED_FROM_BYTES else 1
+    hasher = blake3(f"{tensor.dtype} {list(tensor.shape)}".encode(), max_threads=threads)
+    return _TENSOR_PREFIX + hasher.update(data).hexdigest(16)

@@ -1,0 +1,1 @@
+"""Decoding on the workers, for every VAE."""

@@ -1,0 +1,46 @@
+"""The caller's side of `runner.ModelRunner`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ..parallel.memory import gigabytes
+from ..workers.caller.config import Placement
+from ..workers.caller.errors import WorkerError
+from ..workers.caller.model_handle import Remote
+
+_LEAST_EXTRA_BYTES = 10**9
+
+
+class RemoteModel(Remote):
+    """A weightless handle on the transformer that `adapter`, named as "models.some.module:Class", builds."""
+
+    def __init__(
+        self,
+        placement: Placement,
+        adapter: str,
+        source: Any,
+        weight_bytes: int | None = None,
+        runner: str = "models.runner:ModelRunner",
+    ) -> None:
+        super().__init__(placement, runner, {"adapter": adapter, "source": source}, weight_bytes)
+        self._extra_bytes = 0
+
+    def forward(self, inputs: Any, working_bytes: int, loras: Any = None, lora_version: object = None) -> list[Any]:
+        """The shards of the output, from the ranks that took part.
+
+        Estimates cannot see the scratch memory of every GPU's kernels. So after running out of memory once, the
+        workers keep fewer weights and try again.
+        """
+        arguments = {"inputs": inputs, "loras": loras, "lora_version": lora_version}
+        while True:
+            try:
+                arguments["extra_bytes"] = self._extra_bytes
+                shards = self.call("forward", arguments, working_bytes=working_bytes + self._extra_bytes)
+                return [shard for shard in shards if shard is not None]
+            except WorkerError as error:
+                if not error.out_of_memory or self._extra_bytes:
+                    raise
+            self._extra_bytes = max(2 * working_bytes, _LEAST_EXTRA_BYTES)
+            self.crew.forget_error()
+            self.crew.note("memory", f"a worker ran out, so each now leaves {gigabytes(self._extra_bytes)} more free")

@@ -1,1 +1,0 @@
-"""The worker pool: one long-lived process per device."""

@@ -1,0 +1,1 @@
+"""Worker processes. The caller's side and the worker's side share only `protocol`."""

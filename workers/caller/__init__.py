@@ -1,0 +1,1 @@
+"""What runs in the calling process: executors, handles on workers and models, deadlines and clusters."""

@@ -1,0 +1,75 @@
+"""Where and how a model runs: what the launcher's inputs come to."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from ...parallel import links
+from ...parallel.attention.chooser import KERNEL_NAMES
+from ...parallel.layout import LAYOUT_NAMES, Layout
+from ...parallel.weights.budget import WEIGHT_MODES
+from .app_hooks import current_host
+from .clusters import Cluster, read_cluster
+from .devices import Device, cluster_name, hidden_gpus_notice, parse_devices
+
+
+@dataclass(frozen=True)
+class Team:
+    """The workers of one pool: those beside the caller first, then those of a cluster's other hosts."""
+
+    local: tuple[Device, ...]
+    cluster: Cluster | None = None
+
+    @property
+    def size(self) -> int:
+        return len(self.local) + (sum(workers for _, workers in self.cluster.hosts) if self.cluster else 0)
+
+    @property
+    def gpus(self) -> list[int]:
+        """The caller's GPUs that workers use, once per worker."""
+        return [device.gpu for device in self.local if device.gpu is not None]
+
+    def __str__(self) -> str:
+        if self.cluster:
+            return f"cluster:{self.cluster.name}"
+        return ",".join(map(str, self.local)) if self.gpus else f"cpu:{len(self.local)}"
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Checked when it is made, before any process starts."""
+
+    devices: str = "auto"
+    weights: str = "auto"
+    layout: str = "auto"
+    kernel: str = "auto"
+
+    def __post_init__(self) -> None:
+        for name, allowed in (("weights", WEIGHT_MODES), ("kernel", KERNEL_NAMES)):
+            if getattr(self, name) not in allowed:
+                raise ValueError(f'{name} "{getattr(self, name)}" is not known. Use one of {", ".join(allowed)}.')
+        if self.layout not in LAYOUT_NAMES:
+            Layout.parse(self.layout)
+        self.team()
+
+    def team(self) -> Team:
+        """The workers that `devices` asks for, or the first of them alone where torch cannot link them."""
+        team = self._asked_for()
+        if team.size == 1 or (obstacle := links.why_unlinkable()) is None:
+            return team
+        if team.cluster:
+            raise ValueError(f"This host cannot join a cluster: {obstacle}. Install another build of torch.")
+        return Team(team.local[:1])
+
+    def notice(self) -> str | None:
+        """Why there are fewer workers than the user would expect, and the fix."""
+        if self.team() != self._asked_for():
+            return f"Only one worker runs, because {links.why_unlinkable()}. Install another build of torch"
+        return hidden_gpus_notice(self.devices)
+
+    def _asked_for(self) -> Team:
+        name = cluster_name(self.devices)
+        if name is None:
+            return Team(parse_devices(self.devices))
+        cluster = read_cluster(current_host().clusters_file(), name)
+        return Team(parse_devices(cluster.devices), cluster)

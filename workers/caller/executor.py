@@ -1,0 +1,160 @@
+"""The workers of one team over time: a pool, and a fresh one whenever that has failed."""
+
+from __future__ import annotations
+
+import logging
+import threading
+import time
+from collections import Counter, deque
+from typing import Any
+
+from ...parallel.links import usable_backends
+from .app_hooks import current_host
+from .config import Placement, Team
+from .errors import WorkerError
+from .input_cache import Ledger
+from .pool import Pool
+from .worker_handle import MAIN_HOST
+
+logger = logging.getLogger("splitreel")
+
+
+class Crew:
+    def __init__(self, team: Team) -> None:
+        self.team = team
+        self.turn = threading.Lock()  # held for the length of a job
+        self.pool: Pool | None = None
+        self.ledgers: dict[str, Ledger] = {}
+        self.users: Counter[str] = Counter()  # live handles per resident; "" counts holds on the workers themselves
+        self.unused_since: dict[str, float] = {}
+        self.used_at = time.monotonic()
+        self.notes: dict[str, str] = {}
+        self.last_error, self.last_error_at = "", 0.0
+        self.seconds = self.wait_seconds = 0.0  # over all calls: the slowest rank's time, and the mean wait
+        self.starts = self.loads = self.calls = 0
+        self.recent_costs: deque[list[dict[str, Any]]] = deque(maxlen=256)  # by call, then by rank
+        self._backends: list[str] | None = None  # from the one that last worked on
+
+    @property
+    def live_pool(self) -> Pool | None:
+        pool = self.pool
+        return pool if pool is not None and pool.failure is None else None
+
+    def missing_bytes(self, key: str, gpu: int | None) -> int | None:
+        """The weights of a resident that its workers on a device have yet to bring there; None if it is not loaded."""
+        pool = self.live_pool
+        if pool is None or key not in pool.residents:
+            return None
+        local = zip(pool.members, self.team.local, strict=False)
+        return sum(member.missing_bytes.get(key, 0) for member, device in local if device.gpu == gpu)
+
+    def ready_pool(self) -> Pool:
+        """The pool, started if need be, on the first backend that passes the start-up check. Hold `turn`."""
+        if pool := self.live_pool:
+            return pool
+        self.ledgers.clear()
+        backends, cause = self._backends or usable_backends(), ""
+        while True:
+            self.starts += 1
+            logger.info("Splitreel: starting %d worker(s) on %s", self.team.size, self.team)
+            pool = self.pool = Pool(self.team, self.note, self.record_error)
+            try:
+                pool.start(backends[0])
+                break
+            except WorkerError as error:
+                if pool.was_stopped or not pool.backend.startswith("nccl"):
+                    raise
+                backends, cause = backends[1:], error.cause
+        if cause:
+            self._backends = backends
+            remedy = "data goes through host memory" if backends[0] == "gloo" else "it runs with NCCL_P2P_DISABLE=1"
+            self.note("backend", f"NCCL failed its start-up check, so {remedy} ({cause})")
+        return pool
+
+    def note(self, topic: str, text: str) -> None:
+        if self.notes.get(topic) != text:
+            self.notes[topic] = text
+            logger.info("Splitreel %s: %s", topic, text)
+        current_host().note(topic, text)
+
+    def tell_of(self, placement: Placement) -> None:
+        """Warn, once, if `placement` gets fewer workers than it seems to ask for."""
+        notice = placement.notice()
+        if notice and self.notes.get("devices") != notice:
+            self.notes["devices"] = notice
+            logger.warning("Splitreel: %s.", notice)
+
+    def record_error(self, error: WorkerError) -> None:
+        self.last_error, self.last_error_at = str(error), time.time()
+
+    def forget_error(self) -> None:
+        self.last_error, self.last_error_at = "", 0.0
+
+    def record_call(self, costs: list[dict[str, Any]]) -> None:
+        self.recent_costs.append(costs)
+        self.seconds += max(cost["seconds"] for cost in costs)
+        self.wait_seconds += sum(cost["wait_seconds"] for cost in costs) / len(costs)
+
+    def add_user(self, key: str, change: int) -> None:
+        """May be called by the garbage collector at any point, so it takes no lock."""
+        self.users[key] += change
+        self.unused_since[key] = time.monotonic()
+
+    def unused(self, seconds: float) -> list[str]:
+        """Residents that no handle has referred to for so long."""
+        pool, now = self.live_pool, time.monotonic()
+        keys = pool.residents if pool else []
+        return [key for key in keys if self.users[key] <= 0 and now - self.unused_since.get(key, 0.0) >= seconds]
+
+    def forget(self, keys: list[str]) -> None:
+        for key in keys:
+            self.ledgers.pop(key, None)
+
+    def drop(self, keys: list[str] | None = None) -> None:
+        """Release these residents, or all. Hold `turn`."""
+        keys = list(self.ledgers) if keys is None else keys
+        self.forget(keys)
+        if keys:
+            self._tidy({"op": "drop", "keys": keys})
+
+    def offload(self, gpu: int | None = None, num_bytes: int | None = None) -> None:
+        """Have the workers on a GPU, or all, free so many bytes, or all that they can. Hold `turn`."""
+        self._tidy({"op": "offload", "gpu": gpu, "bytes": num_bytes})
+
+    def stop(self) -> None:
+        """From any thread. A running job fails, and the next one starts new workers."""
+        if pool := self.live_pool:
+            pool.end()
+
+    def status(self) -> dict[str, Any]:
+        pool = self.live_pool
+        facts = pool.members[0].facts if pool else {}
+        machine = facts.get("machine", {})
+        speeds = {name: machine.get(name) for name in ("bandwidth", "host_bandwidth")}
+        cluster, links = self.team.cluster, facts.get("host_links", {})
+        hosts = [(MAIN_HOST, len(self.team.local)), *(cluster.hosts if cluster else ())]
+        return {
+            "devices": str(self.team),
+            "state": "stopped" if not pool else "starting" if not pool.ready else "busy" if pool.busy else "idle",
+            "link": facts.get("link", ""),
+            # Bytes per second inside a host and between hosts; None where there is no such link.
+            **{name: None if speed == float("inf") else speed for name, speed in speeds.items()},
+            "hosts": [{"name": name, "workers": count, "bandwidth": links.get(name)} for name, count in hosts],
+            "notes": {**({"kernel": facts["kernel"]} if facts else {}), **self.notes},
+            "last_error": self.last_error,
+            "last_error_at": self.last_error_at,
+            "seconds": self.seconds,
+            "wait_seconds": self.wait_seconds,
+            "models": len(pool.residents) if pool else 0,
+            "starts": self.starts,
+            "loads": self.loads,
+            "calls": self.calls,
+            "workers": [member.status() for member in pool.members] if pool else [],
+        }
+
+    def _tidy(self, message: dict[str, Any]) -> None:
+        if pool := self.live_pool:
+            try:
+                pool.execute(message, interruptible=False)
+            except WorkerError as error:  # ending the workers frees their memory just as well
+                pool.end(error.copy())

@@ -1,0 +1,128 @@
+"""The caller's weightless handle on a model that lives on the workers."""
+
+from __future__ import annotations
+
+import hashlib
+import logging
+import weakref
+from collections.abc import Callable, Generator, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from typing import Any
+
+from ...parallel.packet import Packet
+from . import executors
+from .app_hooks import current_host
+from .config import Placement
+from .errors import WorkerError
+from .input_cache import Ledger
+
+logger = logging.getLogger("splitreel")
+
+
+@dataclass(frozen=True)
+class PerRank:
+    """An argument of which each rank receives only its own value."""
+
+    values: Sequence[Any]
+
+
+class Remote:
+    """`factory` names a Resident class below this package, as "models.some.module:Class"; `source` is its plain data.
+
+    Handles with the same factory and source share one resident per worker. Nothing starts or loads before the first
+    call, and the resident is released some time after its last handle has gone. `weight_bytes` is what it takes of one
+    GPU, where known; the caller's own models leave a shared GPU only if that much is not free.
+    """
+
+    def __init__(self, placement: Placement, factory: str, source: Any, weight_bytes: int | None = None) -> None:
+        self.placement, self._factory, self._source, self._weight_bytes = placement, factory, source, weight_bytes
+        self.crew = executors.crew_for(placement.team())
+        self.crew.tell_of(placement)
+        identity = Packet([factory, source, placement.weights])
+        self._key = hashlib.sha256(identity.header + bytes(identity.payload)).hexdigest()[:20]
+        self.crew.add_user(self._key, 1)
+        weakref.finalize(self, self.crew.add_user, self._key, -1)
+        # Of the last call: each rank's result, and its seconds, wait_seconds, collectives, bytes_sent and peak_bytes.
+        self.results: list[Any] = []
+        self.costs: list[dict[str, Any]] = []
+
+    @property
+    def size(self) -> int:
+        return self.crew.team.size
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Remote:
+        return self
+
+    def call(
+        self,
+        method: str,
+        arguments: dict[str, Any] | None = None,
+        *,
+        on_piece: Callable[[int, Any], None] | None = None,
+        working_bytes: int = 0,
+    ) -> list[Any]:
+        """Run `method(job, **arguments)` on every rank and return the results by rank, on the CPU.
+
+        Arguments are tensors and plain data, and may hold `Reused` and `Versioned` values, or be `PerRank`.
+        `on_piece(rank, piece)` gets what ranks emit.
+        `working_bytes` is the GPU memory that one rank needs beside the weights.
+        """
+        with closing(self.stream(method, arguments, working_bytes=working_bytes)) as pieces:
+            for rank, piece in pieces:
+                if on_piece:
+                    on_piece(rank, piece)
+        results, self.results = self.results, []
+        return results
+
+    def stream(
+        self, method: str, arguments: dict[str, Any] | None = None, *, working_bytes: int = 0
+    ) -> Generator[tuple[int, Any], None, None]:
+        """Like `call`, but yields (rank, piece) and leaves `results`. Use `closing`: closing it early cancels."""
+        crew, key, placement = self.crew, self._key, self.placement
+        with executors.turn_of(crew):
+            try:
+                self._make_room(working_bytes)
+                executors.start(crew)
+                pool = crew.ready_pool()
+                loading = key not in pool.residents
+                dropped = crew.unused(0) if loading else []
+                ledger = crew.ledgers.get(key, Ledger()).copy()
+                message = {"op": "call", "key": key, "factory": self._factory, "source": self._source, "drop": dropped}
+                message.update(method=method, weights=placement.weights, layout=placement.layout)
+                message.update(ledger.prepare(arguments or {}), kernel=placement.kernel)
+                run = pool.submit(_deal(message, self.size))
+                crew.forget(dropped)
+                crew.ledgers[key] = ledger
+                crew.loads += loading
+                crew.calls += 1
+                replies = yield from pool.follow(run)
+            except WorkerError as error:
+                crew.record_error(error)
+                if error.trace:
+                    logger.error("Splitreel worker's traceback:\n%s", error.trace)
+                raise
+        if replies[0]["kernels"]:
+            crew.note("kernel", " and ".join(replies[0]["kernels"]))
+        self.results = [reply["result"] for reply in replies]
+        self.costs = [reply["cost"] for reply in replies]
+        crew.record_call(self.costs)
+
+    def _make_room(self, working_bytes: int) -> None:
+        """Workers keep what fits in the memory that they find free, so idle models must leave before they look."""
+        gpus = self.crew.team.gpus
+        for gpu in set(gpus):
+            weights = self.crew.missing_bytes(self._key, gpu)
+            if weights is None and self._weight_bytes is not None:
+                weights = self._weight_bytes * gpus.count(gpu)
+            needed = None if weights is None else weights + working_bytes * gpus.count(gpu)
+            executors.free_gpu(gpu, needed, but=self.crew)
+            current_host().make_room(gpu, needed)
+
+
+def _deal(message: dict[str, Any], size: int) -> dict[str, Any] | list[dict[str, Any]]:
+    arguments = message["arguments"]
+    dealt = {name: value.values for name, value in arguments.items() if isinstance(value, PerRank)}
+    if not dealt:
+        return message
+    return [{**message, "arguments": arguments | {name: dealt[name][rank] for name in dealt}} for rank in range(size)]

@@ -1,0 +1,247 @@
+"""One set of worker processes, from its start to its end. A pool that has failed is never used again."""
+
+from __future__ import annotations
+
+import itertools
+import socket
+import threading
+import time
+from collections.abc import Callable, Generator, Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch.distributed as dist
+
+from ...parallel.packet import Packet
+from ..protocol import Deadlines
+from .app_hooks import current_host
+from .config import Team
+from .errors import WorkerError
+from .pending_call import Run
+from .rendezvous import muster, roster
+from .worker_handle import MAIN_HOST, Member
+
+_TICK_SECONDS = 0.25
+_POLL_SECONDS = 0.05
+
+Replies = list[dict[str, Any]]
+
+
+class Pool:
+    """Runs one job at a time. Only `end` and the read-only attributes are for other threads."""
+
+    def __init__(
+        self, team: Team, on_note: Callable[[str, str], None], on_failure: Callable[[WorkerError], None]
+    ) -> None:
+        self.team, self._on_note, self._on_failure = team, on_note, on_failure
+        self.members = roster(team)
+        self.deadlines = Deadlines()
+        # Only copies are raised: a traceback here would keep the caller's tensors alive.
+        self.failure: WorkerError | None = None
+        self.backend = ""  # known once all workers have reported
+        self.ready = False
+        self.was_stopped = False  # on purpose, and not for a fault
+        self.residents: list[str] = []
+        self._run: Run | None = None
+        self._numbers = itertools.count()
+        self._interruptible = True
+        self._changed = threading.Condition()
+        self._store: dist.Store | None = None
+
+    @property
+    def busy(self) -> bool:
+        run = self._run
+        return self.failure is None and (not self.ready or (run is not None and not run.finished))
+
+    def start(self, backend: str) -> None:
+        """`backend` is one of `usable_backends()`. It gives way to gloo unless every worker has a GPU of its own."""
+        try:
+            muster(self.team, self.members, self.deadlines, self._poll)
+            for member in self.members:
+                member.excuse_silence()
+                threading.Thread(target=self._read, args=(member,), name="splitreel-read", daemon=True).start()
+            threading.Thread(target=self._watch, name="splitreel-watch", daemon=True).start()
+            self._join(backend)
+        except BaseException as error:
+            self.end(error.copy() if isinstance(error, WorkerError) else None)
+            raise
+        self.ready = True
+
+    def submit(self, message: dict[str, Any] | Sequence[dict[str, Any]]) -> Run:
+        """Send a job to every rank, or one job per rank, once a cancelled one has wound down."""
+        while self._run is not None and not self._run.finished:
+            self._wait(lambda: self._run is None or self._run.finished)
+        number = next(self._numbers)
+        if isinstance(message, dict):
+            packets = [Packet({**message, "job": number})] * len(self.members)
+        else:
+            packets = [Packet({**each, "job": number}) for each in message]
+        with self._changed:
+            if self.failure:
+                raise self.failure.copy()
+            self._run = Run(number, self.members)
+            for member, packet in zip(self.members, packets, strict=True):
+                assert member.channel is not None
+                member.channel.send(packet)
+            return self._run
+
+    def follow(self, run: Run) -> Generator[tuple[int, Any], None, Replies]:
+        """Yield (rank, piece) as ranks emit them, then return the replies. Leaving early cancels the job."""
+        try:
+            while True:
+                self._wait(lambda: bool(run.pieces) or run.finished)
+                finished = run.finished
+                while run.pieces:
+                    yield run.pieces.popleft()
+                if finished:
+                    break
+        finally:
+            self.cancel(run)
+        if error := run.error():
+            raise error
+        replies = [run.replies[member.rank] for member in self.members]
+        with self._changed:
+            self._run = None
+        return replies
+
+    def execute(self, message: dict[str, Any] | Sequence[dict[str, Any]], interruptible: bool = True) -> Replies:
+        """Run a job that emits nothing. Housekeeping is not `interruptible`: a cancel is meant for something else."""
+        self._interruptible = interruptible
+        try:
+            following = self.follow(self.submit(message))
+            while True:
+                next(following)
+        except StopIteration as end:
+            return end.value
+        finally:
+            self._interruptible = True
+
+    def cancel(self, run: Run) -> None:
+        """Returns at once. The ranks stop at a shared checkpoint in their own time, and their replies are dropped."""
+        with self._changed:
+            if not run.finished and run.held is None:
+                run.held = {}
+                run.pieces.clear()
+                self._broadcast({"op": "cancel", "job": run.number})
+
+    def end(self, failure: WorkerError | None = None) -> None:
+        with self._changed:
+            if self.failure is None:
+                self.failure = failure or WorkerError("workers", "they were stopped", "Run again to start new ones.")
+                self.was_stopped = failure is None
+                if failure:
+                    self._on_failure(failure)
+            for member in self.members:
+                member.end()
+            self._store = self._run = None
+            self.residents = []
+            self._changed.notify_all()
+        for member in self.members:
+            member.reap()
+
+    def _join(self, backend: str) -> None:
+        address = self.team.cluster.address if self.team.cluster else "127.0.0.1"
+        seats = [(member.host, member.device) for member in self.members]
+        # NCCL refuses two ranks on one GPU. Further hosts have only now said which devices they use.
+        own_gpus = len(set(seats)) == len(seats) > 1 and all(device.startswith("cuda") for _, device in seats)
+        self.backend = backend if own_gpus else "gloo"
+        store = [address, self._open_store(address)] if len(seats) > 1 else None
+        common = {"op": "join", "backend": self.backend, "store": store, "hosts": [host for host, _ in seats]}
+        replies = self.execute(
+            [
+                {**common, "rank": rank, "sharers": seats.count(seat), "address": address * (seat[0] == MAIN_HOST)}
+                for rank, seat in enumerate(seats)
+            ]
+        )
+        for member, reply in zip(self.members, replies, strict=True):
+            member.facts = reply["result"]
+
+    def _open_store(self, address: str) -> int:
+        """Start the store in which ranks meet, and return its port. Left alone, it would listen on every interface."""
+        listener = socket.create_server((address, 0), backlog=128)
+        port, timeout = listener.getsockname()[1], timedelta(seconds=self.deadlines.link)
+        self._store = dist.TCPStore(
+            address, port, None, True, timeout, False, master_listen_fd=listener.detach(), use_libuv=False
+        )
+        return int(port)
+
+    def _poll(self) -> None:
+        if self._interruptible:
+            current_host().check_interrupt()
+        if self.failure:
+            raise self.failure.copy()
+
+    def _wait(self, done: Callable[[], bool]) -> None:
+        while True:
+            with self._changed:
+                arrived = self._changed.wait_for(lambda: self.failure is not None or done(), _POLL_SECONDS)
+            self._poll()
+            if arrived:
+                return
+
+    def _broadcast(self, message: dict[str, Any]) -> None:
+        packet = Packet(message)
+        for member in self.members:
+            if member.channel and self.failure is None:
+                member.channel.send(packet)
+
+    def _read(self, member: Member) -> None:
+        assert member.channel is not None
+        try:
+            while True:
+                self._receive(member, member.channel.receive())
+        except OSError:
+            if self.failure is None:
+                self.end(WorkerError(str(member), *member.how_it_ended()))
+        except Exception as error:
+            self.end(WorkerError(str(member), f"its message could not be taken in ({error!r})"))
+
+    def _receive(self, member: Member, message: dict[str, Any]) -> None:
+        op = message["op"]
+        if op == "beat":
+            member.hear(message)
+            return
+        if op == "note":
+            self._on_note(message["topic"], message["text"])
+            return
+        with self._changed:
+            run = self._run
+            if run is None or message["job"] != run.number:
+                return
+            if op == "piece" and run.held is None:
+                run.pieces.append((member.rank, message["piece"]))
+            elif op == "held" and run.held is not None:
+                run.held[member.rank] = message["passed"]
+                if len(run.held) == len(self.members) and not run.finished:
+                    self._broadcast({"op": "stop_at", "checkpoint": max(run.held.values()) + 1})
+            elif op == "reply":
+                run.add_reply(member.rank, message)
+                self.residents, member.missing_bytes = message["residents"], message["missing_bytes"]
+                if run.finished and (failure := run.fatal(self.deadlines, False)):
+                    self.end(failure)
+            self._changed.notify_all()
+
+    def _watch(self) -> None:
+        while self.failure is None:
+            before = time.monotonic()
+            time.sleep(_TICK_SECONDS)
+            with self._changed:
+                run = self._run
+                if time.monotonic() - before > 2:  # this process was itself suspended, so its clocks prove nothing
+                    for member in self.members:
+                        member.excuse_silence()
+                    if run:
+                        run.excuse_delay()
+                if self.team.cluster:
+                    self._broadcast({"op": "ping"})
+                failure = self._silence() or (run.fatal(self.deadlines, not self.ready) if run else None)
+                if failure and self.failure is None:
+                    self.end(failure)
+
+    def _silence(self) -> WorkerError | None:
+        for member in self.members:
+            if member.silent_seconds() > self.deadlines.silence:
+                local = member.process is not None
+                advice = "It was stopped or has frozen; try again." if local else "Check that host and the network."
+                return WorkerError(str(member), f"the worker has not answered for {self.deadlines.silence:g} s", advice)
+        return None

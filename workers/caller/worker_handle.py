@@ -1,0 +1,106 @@
+"""The caller's view of one worker: its process, its channel and its last signs of life."""
+
+from __future__ import annotations
+
+import contextlib
+import signal
+import subprocess
+import time
+from collections import deque
+from dataclasses import dataclass, field
+from typing import Any
+
+import psutil
+
+from ...parallel.channel import Channel
+
+MAIN_HOST = "main"
+
+
+@dataclass
+class Member:
+    rank: int
+    device: str
+    host: str = MAIN_HOST
+    process: subprocess.Popen[bytes] | None = None  # None on another host
+    channel: Channel | None = None
+    facts: dict[str, Any] = field(default_factory=dict)  # from the start-up check
+    beat: dict[str, Any] = field(default_factory=lambda: {"state": "starting", "job": -1, "memory": 0})
+    beat_at: float = 0.0
+    # By resident, as of the last reply: its weights that are not on the device.
+    missing_bytes: dict[str, int] = field(default_factory=dict)
+    # Recent [start, end, share of the time spent waiting] while at work, in Unix time.
+    timeline: deque[list[float]] = field(default_factory=lambda: deque(maxlen=480))
+    _received: int = 0
+    _work: object = None
+    _alive_at: float = field(default_factory=time.monotonic)
+
+    def __str__(self) -> str:
+        return f"rank {self.rank} ({self.device}{'' if self.host == MAIN_HOST else f' on the host {self.host}'})"
+
+    def hear(self, beat: dict[str, Any]) -> None:
+        now, before = time.monotonic(), self.beat
+        if self.beat_at and (beat["state"] not in ("idle", "starting") or beat["job"] > max(before["job"], 0)):
+            waited = beat["wait_seconds"] - (before["wait_seconds"] if before["job"] == beat["job"] else 0.0)
+            span, end = max(now - self.beat_at, 1e-3), time.time()
+            self.timeline.append([end - span, end, min(1.0, max(0.0, waited / span))])
+        self.beat, self.beat_at = beat, now
+
+    def silent_seconds(self) -> float:
+        """Time since the last byte arrived.
+
+        A local process that is reading from disk or computing counts as alive too: loading a large library holds the
+        interpreter's lock, and with it the heartbeat.
+        """
+        received, work = self.channel.bytes_received if self.channel else 0, None
+        if self.process and time.monotonic() - self.beat_at > 1:
+            with contextlib.suppress(psutil.Error):
+                process = psutil.Process(self.process.pid)
+                work = [each.cpu_times()[:2] for each in (process, *process.children())]
+        if received != self._received or (work and self._work and work != self._work):
+            self._alive_at = time.monotonic()
+        self._received, self._work = received, work
+        return time.monotonic() - self._alive_at
+
+    def excuse_silence(self) -> None:
+        self._alive_at = time.monotonic()
+
+    def how_it_ended(self) -> tuple[str, str]:
+        """The cause and the advice, once the channel has closed."""
+        if self.process is None:
+            return "the connection to its host was lost", "Check that host, its torchrun command and the network."
+        try:
+            code = self.process.wait(2)
+        except subprocess.TimeoutExpired:
+            return "the worker closed its connection", "Look for its last lines in the log."
+        if code >= 0:
+            return f"the worker exited with code {code}", "Look for its last lines in the log."
+        cause = f"the worker was killed by {signal.Signals(-code).name}"
+        if -code == signal.SIGKILL:
+            return cause, "The system does that when host memory runs out: try fewer workers, or weights = stream."
+        return cause, "Look for its last lines in the log; after a crash, try kernel = torch."
+
+    def end(self) -> None:
+        """A worker holds nothing worth saving, and may be stopped or stuck in a driver, so it is simply killed."""
+        if self.process:
+            self.process.kill()
+        if self.channel:
+            self.channel.close()
+
+    def reap(self) -> None:
+        if self.process:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self.process.wait(5)
+
+    def status(self) -> dict[str, Any]:
+        return {
+            "rank": self.rank,
+            "host": self.host,
+            "device": self.device,
+            "name": self.facts.get("name", ""),
+            "pid": self.process.pid if self.process else None,
+            "state": self.beat["state"],
+            "memory": self.beat["memory"],
+            "total_memory": self.facts.get("total_memory", 0),
+            "timeline": list(self.timeline),
+        }

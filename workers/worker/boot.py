@@ -1,0 +1,31 @@
+"""The script that a local worker starts from. Its settings arrive as one line of JSON on standard input.
+
+A fresh interpreter, because multiprocessing would import ComfyUI's main.py again. It loads the copy of the pack that
+started it, whatever that folder is called and whichever other copy is installed.
+"""
+
+import os
+import sys
+
+
+def _main() -> None:
+    here = os.path.dirname(os.path.realpath(__file__))
+    sys.path[:] = [entry for entry in sys.path if os.path.realpath(entry) != here]
+
+    import importlib.util
+    import json
+    import signal
+
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl+C is for the caller, which cancels the job
+    settings = json.loads(sys.stdin.buffer.readline())
+    root = os.path.dirname(os.path.dirname(here))
+    spec = importlib.util.spec_from_file_location("splitreel", os.path.join(root, "__init__.py"))
+    assert spec is not None and spec.loader is not None
+    sys.modules["splitreel"] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(sys.modules["splitreel"])
+    importlib.import_module("splitreel.workers.worker.lifeline").end_with(settings.pop("parent"))
+    importlib.import_module("splitreel.workers.worker.loop").serve_locally(**settings)
+
+
+if __name__ == "__main__":
+    _main()

@@ -1,0 +1,101 @@
+"""What lives on a worker, and what it is given for each call."""
+
+from __future__ import annotations
+
+import importlib
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ...parallel import memory
+from ...parallel.attention.chooser import Kernels
+from ...parallel.files import FileRef, locate
+from ...parallel.group import Group
+from ...parallel.planner import Machine
+
+_PACKAGE = __name__.rsplit(".", 3)[0]
+
+
+class Resident:
+    """A model on one worker. Every rank builds its own from the same source, and runs the same calls.
+
+    A call is `method(job, **arguments)` for any public method, under `torch.inference_mode`. Arguments arrive on the
+    CPU. Workers can be replaced between any two calls, so a resident keeps only what a call can rebuild.
+    """
+
+    def __init__(self, job: Job, source: Any) -> None:
+        pass
+
+    @classmethod
+    def import_libraries(cls, job: Job, source: Any) -> None:
+        """Runs before the constructor, for large imports that cannot stand at the top of the module."""
+
+    @property
+    def held_bytes(self) -> int:
+        """What it holds of the device between calls."""
+        return 0
+
+    @property
+    def missing_bytes(self) -> int:
+        """The weights that its next call would bring to the device, given room."""
+        return 0
+
+    def offload(self, num_bytes: int | None = None) -> None:
+        """Leave so many bytes of the device to others, or all. The next call brings back what it needs.
+
+        This may happen on some ranks only, so whether a call starts a collective must not depend on it.
+        """
+
+
+@dataclass
+class Job:
+    """One call on one rank."""
+
+    group: Group
+    machine: Machine
+    kernels: Kernels
+    weights: str = "auto"  # the user's wishes
+    layout: str = "auto"
+    sharers: int = 1  # workers whose memory comes from this device
+    roots: list[str] | None = None  # this host's models folders, when it is not the caller's
+    host_settings: Mapping[str, Any] = field(default_factory=dict)  # from this host's own command line
+    number: int = 0  # counts the pool's jobs, alike on all ranks
+    # Call before every block or tile, equally often on every rank that takes part. A cancel stops all at the same one.
+    checkpoint: Callable[[], None] = lambda: None
+    # Send tensors and plain data to the caller at once, ahead of the result.
+    emit: Callable[[Any], None] = lambda piece: None
+    # Tell the user what was chosen and why: note(topic, text). Rank 0 speaks for the pool.
+    note: Callable[[str, str], None] = lambda topic, text: None
+    # Offload weights of this worker's other residents, the least recently used first, until so many bytes are free.
+    make_room: Callable[[int], object] = lambda num_bytes: None
+    idle: bool = False  # the layout left this rank out
+
+    @classmethod
+    def alone(cls, device: torch.device | str = "cpu") -> Job:
+        """A job for running a resident in the present process."""
+        return cls(Group.alone(device), Machine(1e11, 1e9, 0.0, ("",)), Kernels())
+
+    @property
+    def device(self) -> torch.device:
+        return self.group.device
+
+    def locate(self, ref: FileRef) -> Path:
+        """This host's copy of a model file or folder."""
+        return locate(ref, self.roots)
+
+    def room(self, held_bytes: int = 0) -> int:
+        """The device memory that this rank may fill, counting the `held_bytes` that it could give up."""
+        return (memory.free_bytes(self.device) - memory.reserve_bytes(self.device)) // self.sharers + held_bytes
+
+
+def import_class(name: str, base: type) -> Any:
+    """The subclass of `base` that "models.some.module:Class" names. Only this package's classes can be named."""
+    match = re.fullmatch(r"(\w+(?:\.\w+)*):(\w+)", name)
+    found = getattr(importlib.import_module(f"{_PACKAGE}.{match[1]}"), match[2], None) if match else None
+    if not (isinstance(found, type) and issubclass(found, base)):
+        raise ValueError(f"{name} is not a model that workers can hold")
+    return found

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from .models.pipeline import Lora
 from .parallel.files import file_ref
 from .workers.caller import executors
-from .workers.caller.config import Placement
+from .workers.caller.config import ParallelConfig
 from .workers.caller.errors import WorkerError
 
 if TYPE_CHECKING:
@@ -37,14 +37,14 @@ class Workers:
     def __init__(
         self, devices: str = "auto", *, weights: str = "auto", layout: str = "auto", kernel: str = "auto"
     ) -> None:
-        self._placement = Placement(devices, weights, layout, kernel)
+        self._parallel_config = ParallelConfig(devices, weights, layout, kernel)
         self._undo: ExitStack | None = None
 
     def __enter__(self) -> Workers:
         if self._undo is not None:
             raise RuntimeError("These workers are already running.")
         undo = ExitStack()
-        undo.enter_context(executors.running(self._placement))
+        undo.enter_context(executors.running(self._parallel_config))
         self._undo = undo
         return self
 
@@ -65,9 +65,9 @@ class Workers:
 
         files = [(Path(os.path.expanduser(name)), strength) for name, strength in (loras or {}).items()]
         chosen = [Lora(file_ref(path, f"loras/{path.name}"), float(strength)) for path, strength in files]
-        attach(pipeline, self._placement, chosen, self._undo)
+        attach(pipeline, self._parallel_config, chosen, self._undo)
         return pipeline
 
     def status(self) -> dict[str, Any]:
         """Plain data: each worker's device and memory, the link, and under "notes" what was chosen and why."""
-        return executors.crew_for(self._placement.team()).status()
+        return executors.executor_for(self._parallel_config.device_set()).status()

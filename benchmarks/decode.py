@@ -10,8 +10,8 @@ from typing import Any
 import torch
 
 from ..parallel import memory
-from ..workers.caller.config import Placement
-from ..workers.caller.model_handle import Remote
+from ..workers.caller.config import ParallelConfig
+from ..workers.caller.model_handle import ModelHandle
 from .harness import Contender, Row, Settings, race
 
 # A call of a few milliseconds needs many rounds for a steady median.
@@ -41,10 +41,10 @@ class Case:
 
 @dataclass(frozen=True)
 class Launched:
-    """A decode on workers. `remote` may be asked once it has run."""
+    """A decode on workers. `handle` may be asked once it has run."""
 
     run: Callable[[], Any]
-    remote: Callable[[], Remote]
+    handle: Callable[[], ModelHandle]
 
 
 def on_gpu(settings: Settings) -> bool:
@@ -64,21 +64,21 @@ def conv_blocks(settings: Settings) -> tuple[int, int]:
 
 
 def compare(
-    settings: Settings, case: Case, host: str, stock: Callable[[], Any], launch: Callable[[Placement], Launched]
+    settings: Settings, case: Case, host: str, stock: Callable[[], Any], launch: Callable[[ParallelConfig], Launched]
 ) -> list[Row]:
     """Race the host's own decode against all workers and one. A small job has one worker as its baseline."""
-    placements = {"all workers": settings.placement(), "one worker": settings.one_worker()}
+    placements = {"all workers": settings.parallel_config(), "one worker": settings.one_worker()}
     if case.kind == "plain":  # the longest jobs; the tiled ones show what one worker costs
         del placements["one worker"]
-    launched = {name: launch(placement) for name, placement in placements.items()}
-    ours = [Contender(name, launched[name].run, placement) for name, placement in placements.items()]
+    launched = {name: launch(parallel_config) for name, parallel_config in placements.items()}
+    ours = [Contender(name, launched[name].run, parallel_config) for name, parallel_config in placements.items()]
     job = case.name(settings, host)
     if case.kind == "small":
         rows = race(settings, job, ours[-1], *ours[:-1], repeats=settings.repeats * _SMALL_ROUNDS)
     else:
         rows = race(settings, job, Contender(host, stock), *ours)
     for row in rows:
-        row.note = launched[row.contender].remote().crew.notes["decode"] if row.contender in launched else ""
+        row.note = launched[row.contender].handle().executor.notes["decode"] if row.contender in launched else ""
     if case.kind == "plain":
         alone, each = _own_working_bytes(settings.device, stock), _working_bytes(launched[rows[1].contender])
         rows[0].note = f"works in {alone / 1e6:.0f} MB"
@@ -96,6 +96,6 @@ def _own_working_bytes(device: torch.device, run: Callable[[], Any]) -> int:
 
 
 def _working_bytes(launched: Launched) -> int:
-    resting = launched.remote().call("rest")
+    resting = launched.handle().call("rest")
     launched.run()
-    return max(cost["peak_bytes"] - held for cost, held in zip(launched.remote().costs, resting, strict=True))
+    return max(cost["peak_bytes"] - held for cost, held in zip(launched.handle().costs, resting, strict=True))

@@ -9,8 +9,8 @@ import diffusers
 import torch
 
 from ..models.diffusers_ltx.decode import decode_on_workers, use_neighbourhood_kernel
-from ..workers.caller.config import Placement
-from ..workers.caller.model_handle import Remote
+from ..workers.caller.config import ParallelConfig
+from ..workers.caller.model_handle import ModelHandle
 from .decode import Case, Launched, compare, conv_blocks, diffusion_stages, on_gpu
 from .harness import Row, Settings
 
@@ -48,15 +48,15 @@ def _race(settings: Settings, case: Case) -> list[Row]:
         torch.manual_seed(1)
         return model.decode(latent).sample
 
-    def launch(placement: Placement) -> Launched:
+    def launch(parallel_config: ParallelConfig) -> Launched:
         twin = copy.copy(model)
-        handle = decode_on_workers(twin, placement)
+        decoding = decode_on_workers(twin, parallel_config)
 
-        def remote() -> Remote:
-            assert handle.remote is not None
-            return handle.remote
+        def handle() -> ModelHandle:
+            assert decoding.handle is not None
+            return decoding.handle
 
-        return Launched(lambda: decode(twin), remote)
+        return Launched(lambda: decode(twin), handle)
 
     return compare(settings, case, _HOST, lambda: decode(model), launch)
 

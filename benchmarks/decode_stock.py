@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from ..models.comfyui import host
-from ..workers.caller.config import Placement
+from ..workers.caller.config import ParallelConfig
 from .decode import Case, Launched, compare, conv_blocks, diffusion_stages, on_gpu
 from .harness import Row, Settings
 
@@ -43,8 +43,8 @@ def _race(settings: Settings, case: Case) -> list[Row]:
     def decode(vae: Any) -> Any:
         return vae.decode_tiled(latent, **tiles) if case.kind == "tiled" else vae.decode(latent)
 
-    def launch(placement: Placement) -> Launched:
-        launched = launch_vae(vae, placement)
-        return Launched(lambda: decode(launched), lambda: launched.remote)
+    def launch(parallel_config: ParallelConfig) -> Launched:
+        launched = launch_vae(vae, parallel_config)
+        return Launched(lambda: decode(launched), lambda: launched.handle)
 
     return compare(settings, case, _HOST, lambda: decode(vae), launch)

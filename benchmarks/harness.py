@@ -18,7 +18,7 @@ import torch
 from ..parallel import memory
 from ..parallel.packet import map_leaves
 from ..workers.caller import executors
-from ..workers.caller.config import Placement
+from ..workers.caller.config import ParallelConfig
 from ..workers.caller.devices import num_cores
 
 # Work of the kind that a worker does, because two cores may share their arithmetic units, caches and power budget.
@@ -45,25 +45,25 @@ class Settings:
     throttle: float | None = None  # Mbit/s, where the process has been put on a throttled link
     folder: Path = Path()  # for a benchmark's files; removed afterwards
 
-    def placement(self, **options: str) -> Placement:
-        return Placement(self.devices, **options)
+    def parallel_config(self, **options: str) -> ParallelConfig:
+        return ParallelConfig(self.devices, **options)
 
-    def one_worker(self, **options: str) -> Placement:
-        return Placement("cpu:1" if self.device.type == "cpu" else str(self.device), **options)
+    def one_worker(self, **options: str) -> ParallelConfig:
+        return ParallelConfig("cpu:1" if self.device.type == "cpu" else str(self.device), **options)
 
     @property
     def workers(self) -> int:
-        return self.placement().team().size
+        return self.parallel_config().device_set().size
 
     @property
     def device(self) -> torch.device:
         """Where the baseline runs: on the first worker's device."""
-        return torch.device(str(self.placement().team().local[0]))
+        return torch.device(str(self.parallel_config().device_set().local[0]))
 
     @property
     def threads(self) -> int:
         """Of each worker, and of the baseline."""
-        return max(1, num_cores() // len(self.placement().team().local))
+        return max(1, num_cores() // len(self.parallel_config().device_set().local))
 
     def wants(self, job: str) -> bool:
         return self.only.lower() in job.lower()
@@ -73,7 +73,9 @@ class Settings:
 class Contender:
     name: str
     run: Callable[[], Any]  # returns tensors, in lists or dicts if need be, or None if it cannot be compared
-    placement: Placement | None = None  # of the Splitreel workers that it uses, whose costs are then reported
+    parallel_config: ParallelConfig | None = (
+        None  # of the Splitreel workers that it uses, whose costs are then reported
+    )
     processes: int = 1  # that compute at once, where they are not Splitreel's
     warm_up: Callable[[], Any] = lambda: None  # a short run that loads everything, for `one_after_another`
 
@@ -108,7 +110,9 @@ def race(settings: Settings, job: str, baseline: Contender, *others: Contender, 
             order = range(len(contenders))
             for index in reversed(order) if number % 2 else order:
                 contender = contenders[index]
-                width = contender.placement.team().size if contender.placement else contender.processes
+                width = (
+                    contender.parallel_config.device_set().size if contender.parallel_config else contender.processes
+                )
                 with keep_busy(width < settings.workers):
                     times[index].append(_time(settings, contender, rows[index])[0])
     for row, own in zip(rows, times, strict=True):
@@ -127,8 +131,8 @@ def one_after_another(
         contender.warm_up()
         row = Row(job, contender.name, 0, 1, (1, 1), None)
         timed = [_time(settings, contender, row) for _ in range(rounds)]
-        if contender.placement:
-            row.note += f"; {executors.crew_for(contender.placement.team()).notes['weights']}"
+        if contender.parallel_config:
+            row.note += f"; {executors.executor_for(contender.parallel_config.device_set()).notes['weights']}"
         else:
             row.note = f"peak {memory.peak_bytes(settings.device) / 1e6:.0f} MB"
         rows.append(row)
@@ -158,9 +162,9 @@ def _tensors(value: Any) -> list[torch.Tensor]:
 
 def _time(settings: Settings, contender: Contender, row: Row) -> tuple[float, Any]:
     """The seconds and the result of one round. Its costs go into `row`."""
-    crew = executors.crew_for(contender.placement.team()) if contender.placement else None
-    if crew:
-        crew.recent_costs.clear()
+    executor = executors.executor_for(contender.parallel_config.device_set()) if contender.parallel_config else None
+    if executor:
+        executor.recent_costs.clear()
     memory.reset_peak(settings.device)
     sent, start = _loopback_bytes(), time.perf_counter()
     result = contender.run()
@@ -168,9 +172,9 @@ def _time(settings: Settings, contender: Contender, row: Row) -> tuple[float, An
         torch.cuda.synchronize(settings.device)
     seconds = time.perf_counter() - start
     row.link_bytes = _loopback_bytes() - sent if settings.throttle else None
-    if crew:
-        row.workers = [_total(calls) for calls in zip(*crew.recent_costs, strict=True)]
-        row.note = crew.notes.get("layout", "")
+    if executor:
+        row.workers = [_total(calls) for calls in zip(*executor.recent_costs, strict=True)]
+        row.note = executor.notes.get("layout", "")
     return seconds, result
 
 

@@ -18,9 +18,9 @@ from ..models.magi2.refiner import Refiner
 from ..models.magi2.split import Conditioning, join_velocities
 from ..models.magi2.window_plan import block_order
 from ..models.magi2.workers import Workers
-from ..models.runner import ModelRunner
+from ..models.runner import TransformerRunner
 from ..parallel.files import FileRef, file_ref
-from ..workers.worker.context import Job
+from ..workers.worker.context import WorkerContext
 from .harness import Contender, Row, Settings, race
 
 # The released architecture at an eighth of its width. The MLPs keep their proportions, and the window its size.
@@ -59,8 +59,8 @@ def _race_preview(
     settings: Settings, name: str, folder: FileRef, video: Tensor, audio: Tensor, texts: list[Tensor]
 ) -> list[Row]:
     conditioning: Conditioning = {"texts": texts, "images": [], "markers": []}
-    job = Job.alone(settings.device)
-    model = ModelRunner(job, {"adapter": "models.magi2.denoisers:PreviewAdapter", "source": folder})
+    job = WorkerContext.alone(settings.device)
+    model = TransformerRunner(job, {"adapter": "models.magi2.denoisers:PreviewAdapter", "source": folder})
     inputs = {"video": video, "audio": audio, "conditioning": conditioning, "timestep": _TIMESTEP}
 
     def alone() -> list[Tensor]:
@@ -73,8 +73,8 @@ def _race_preview(
 
 
 def _race_refiner(settings: Settings, name: str, folder: FileRef, video: Tensor, texts: list[Tensor]) -> list[Row]:
-    job, grid = Job.alone(settings.device), grid_of(video)
-    model = ModelRunner(job, {"adapter": "models.magi2.denoisers:RefinerAdapter", "source": folder})
+    job, grid = WorkerContext.alone(settings.device), grid_of(video)
+    model = TransformerRunner(job, {"adapter": "models.magi2.denoisers:RefinerAdapter", "source": folder})
     window = read_config(Path(folder["path"])).refiner.window
 
     def alone() -> list[Tensor]:
@@ -95,8 +95,8 @@ def _race(
     config = read_config(Path(folder["path"]))
     contenders = []
     for layout in _LAYOUTS:
-        workers = Workers(folder, config, settings.placement(layout=layout))
-        contenders.append(Contender(f"Splitreel, {layout}", partial(split, workers), workers.placement))
+        workers = Workers(folder, config, settings.parallel_config(layout=layout))
+        contenders.append(Contender(f"Splitreel, {layout}", partial(split, workers), workers.parallel_config))
     return race(settings, name, Contender("one process", alone), *contenders)
 
 

@@ -49,17 +49,20 @@ def run(settings: Settings) -> list[Row]:
     model, part = tiny.build_transformer("ltx-2.0", model_size, rope_type="split"), settings.folder / "transformer"
     model.save_pretrained(part)
     model = type(model).from_pretrained(part, dtype=dtype).to(settings.device)
-    placements = {f"{settings.workers} workers, auto": settings.placement(), "1 worker": settings.one_worker()}
-    remotes = {label: RemoteTransformer(placement, file_ref(part), dtype) for label, placement in placements.items()}
+    placements = {f"{settings.workers} workers, auto": settings.parallel_config(), "1 worker": settings.one_worker()}
+    remotes = {
+        label: RemoteTransformer(parallel_config, file_ref(part), dtype)
+        for label, parallel_config in placements.items()
+    }
 
     rows = []
     with _cache_dit(settings, part) as peer:
         for job, (size, batch, calls) in jobs.items():
             arguments = _arguments(model.config, size, batch, dtype)
             contenders = [Contender("diffusers", partial(model, **to_device(arguments, settings.device)))]
-            for label, placement in placements.items():
+            for label, parallel_config in placements.items():
                 if label != "1 worker" or calls > 1:  # beside a long call, the way to a worker and back is nothing
-                    contenders.append(Contender(label, partial(remotes[label], **arguments), placement))
+                    contenders.append(Contender(label, partial(remotes[label], **arguments), parallel_config))
             contenders += [peer.contender(arguments)] if peer else []
             repeated = [replace(each, run=partial(_repeat, each.run, calls)) for each in contenders]
             rows += race(settings, job, *repeated, repeats=settings.repeats * (_SHORT_ROUNDS if calls > 1 else 1))
@@ -117,8 +120,8 @@ class _Peer:
 @contextmanager
 def _cache_dit(settings: Settings, part: Path) -> Iterator[_Peer | None]:
     """In processes of its own, because it patches diffusers' classes."""
-    team = settings.placement().team()
-    if importlib.util.find_spec("cache_dit") is None or team.cluster or team.size not in (2, 4, 8):
+    device_set = settings.parallel_config().device_set()
+    if importlib.util.find_spec("cache_dit") is None or device_set.cluster or device_set.size not in (2, 4, 8):
         print('cache-dit is left out: it needs `pip install ".[bench]"`, and 2, 4 or 8 local devices.', file=sys.stderr)
         yield None
         return
@@ -127,9 +130,9 @@ def _cache_dit(settings: Settings, part: Path) -> Iterator[_Peer | None]:
         environment |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
     with ExitStack() as stack:
         ranks = []
-        for number, device in enumerate(team.local):
+        for number, device in enumerate(device_set.local):
             script = Path(__file__).with_name("pipelines_peer.py")
-            command = [sys.executable, str(script), str(part), str(number), str(team.size), str(device)]
+            command = [sys.executable, str(script), str(part), str(number), str(device_set.size), str(device)]
             pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
             ranks.append(stack.enter_context(subprocess.Popen(command, env=environment, text=True, **pipes)))
             stack.callback(ranks[-1].kill)

@@ -10,7 +10,7 @@ from ..models.ltx_costs import ltx_workload
 from ..models.magi2 import costs
 from ..models.magi2.config import PreviewConfig, RefinerConfig
 from ..parallel.layout import Layout
-from ..parallel.planner import Machine, Workload, choose_layout, estimate
+from ..parallel.planner import Topology, Workload, choose_layout, estimate
 from .report import table
 
 # Sustained operations per second, bytes per second that each GPU sends while all do, and seconds per collective.
@@ -32,12 +32,12 @@ def project() -> list[Projection]:
     for model, (work, experts) in _models().items():
         for link, speeds in _MACHINES.items():
             for gpus in (2, 4, 8):
-                machine = Machine(*speeds, hosts=("",) * gpus)
-                layout, _ = choose_layout("auto", work, machine)
-                step = estimate(layout, work, machine)
+                topology = Topology(*speeds, hosts=("",) * gpus)
+                layout, _ = choose_layout("auto", work, topology)
+                step = estimate(layout, work, topology)
                 routed = costs.step_cost(work, layout, experts).expert_bytes if experts else 0.0
-                seconds = step.seconds + routed / machine.bandwidth  # none of the experts' traffic counts as hidden
-                speedup = estimate(Layout(), work, machine).seconds / seconds
+                seconds = step.seconds + routed / topology.bandwidth  # none of the experts' traffic counts as hidden
+                speedup = estimate(Layout(), work, topology).seconds / seconds
                 rows.append(Projection(model, link, gpus, speedup, step.bytes_sent + routed, str(layout)))
     return rows
 

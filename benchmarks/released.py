@@ -77,16 +77,19 @@ def _compare(settings: Settings, name: str, path: Path, job: _Job) -> list[Row]:
 
     def two_stages(launched: bool, warm_up: bool = False) -> list[torch.Tensor]:
         if not models:
-            models.append(launch_model(_load(path), placement) if launched else _load(path))
+            models.append(launch_model(_load(path), parallel_config) if launched else _load(path))
         return [] if warm_up and job is _ON_CPU else _two_stages(models[0], job, warm_up)  # a CPU has nothing to load
 
     models: list[Any] = []
     # "auto" would give the few tokens of the CPU's job to one worker.
-    placement = settings.placement(layout="auto" if settings.device.type == "cuda" else "ulysses")
+    parallel_config = settings.parallel_config(layout="auto" if settings.device.type == "cuda" else "ulysses")
     contenders = [
         Contender("stock ComfyUI", partial(two_stages, False), warm_up=partial(two_stages, False, True)),
         Contender(
-            f"{settings.workers} workers", partial(two_stages, True), placement, warm_up=partial(two_stages, True, True)
+            f"{settings.workers} workers",
+            partial(two_stages, True),
+            parallel_config,
+            warm_up=partial(two_stages, True, True),
         ),
     ]
     rounds = settings.repeats if settings.device.type == "cuda" else 1

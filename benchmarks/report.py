@@ -21,7 +21,7 @@ def hardware(settings: Settings) -> str:
     if Path("/proc/cpuinfo").exists():
         names = (line for line in Path("/proc/cpuinfo").read_text().splitlines() if line.startswith("model name"))
         processor = next(names, f":{processor}").partition(":")[2].strip()
-    gpus = [torch.cuda.get_device_name(gpu) for gpu in settings.placement().team().gpus]
+    gpus = [torch.cuda.get_device_name(gpu) for gpu in settings.parallel_config().device_set().gpus]
     workers = ", ".join(gpus) or f"{settings.threads} CPU thread(s) each"
     link = f", link throttled to {settings.throttle:g} Mbit/s" if settings.throttle else ""
     host = f"{processor}, {num_cores()} cores, {psutil.virtual_memory().total / 2**30:.0f} GiB, {platform.system()}"

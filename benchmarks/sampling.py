@@ -37,7 +37,7 @@ def run(settings: Settings) -> list[Row]:
             continue
         placements = {"1 worker": settings.one_worker()} if cfg == 1 and not settings.throttle else {}
         for layout in ("auto", *layouts):
-            placements[f"{settings.workers} workers, {layout}"] = settings.placement(layout=layout)
+            placements[f"{settings.workers} workers, {layout}"] = settings.parallel_config(layout=layout)
         sample = partial(ltx_sampling.sample, size=size, cfg=cfg, steps=steps)
         contenders = [Contender(label, partial(sample, launch_model(stock, p)), p) for label, p in placements.items()]
         baseline = Contender("stock ComfyUI", partial(sample, stock))

@@ -8,7 +8,7 @@ import json
 from pathlib import Path
 
 from ..models.pipeline_output import check_output, write_mp4
-from ..workers.caller.config import Placement
+from ..workers.caller.config import ParallelConfig
 from .terminal import add_common_arguments, progress_bar
 
 
@@ -19,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     check_output(args.output)
-    Placement(args.devices)  # bad devices are refused before the slow imports
+    ParallelConfig(args.devices)  # bad devices are refused before the slow imports
     with progress_bar("Checking") as progress:
         from ..models.diffusers_ltx.setup_check import check_setup
 

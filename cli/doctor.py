@@ -14,7 +14,7 @@ import torch
 from .. import __version__
 from ..parallel.memory import gigabytes
 from ..workers.caller import executors
-from ..workers.caller.config import Placement
+from ..workers.caller.config import ParallelConfig
 from ..workers.caller.errors import WorkerError
 from . import findings
 from .findings import Problem
@@ -26,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    placement, memory = Placement(args.devices), psutil.virtual_memory()
+    parallel_config, memory = ParallelConfig(args.devices), psutil.virtual_memory()
     report: dict[str, Any] = {
         "splitreel": __version__,
         "python": platform.python_version(),
@@ -38,8 +38,8 @@ def run(args: argparse.Namespace) -> int:
     }
     problems = findings.library_problems(report["libraries"]) + findings.gpu_problems(torch.cuda.device_count())
     try:
-        with progress_bar("Starting workers and testing their link"), executors.running(placement) as crew:
-            report["pool"] = crew.status()
+        with progress_bar("Starting workers and testing their link"), executors.running(parallel_config) as executor:
+            report["pool"] = executor.status()
         for worker in report["pool"]["workers"]:
             del worker["timeline"]
         problems += findings.pool_problems(report["pool"])

@@ -59,7 +59,7 @@ def gpu_problems(num_gpus: int) -> list[Problem]:
 
 
 def pool_problems(pool: dict[str, Any]) -> list[Problem]:
-    """For `Crew.status()` of a pool that has started."""
+    """For `Executor.status()` of a pool that has started."""
     problems = []
     gpus = [worker for worker in pool["workers"] if worker["device"] != "cpu"]
     if len({(worker["host"], worker["device"]) for worker in gpus}) < len(gpus):

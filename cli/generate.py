@@ -24,7 +24,7 @@ from ..parallel.files import file_ref
 from ..parallel.layout import LAYOUT_NAMES
 from ..parallel.weights.budget import WEIGHT_MODES
 from ..workers.caller import executors
-from ..workers.caller.config import Placement
+from ..workers.caller.config import ParallelConfig
 from .terminal import add_common_arguments, progress_bar
 
 _NUMBERS = {
@@ -67,14 +67,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     # All that can be refused without the model comes before a download of tens of gigabytes.
     check_output(args.output)
-    placement = Placement(args.devices, args.weights, args.layout, args.kernel)
+    parallel_config = ParallelConfig(args.devices, args.weights, args.layout, args.kernel)
     numbers = {name: getattr(args, name) for name in _NUMBERS}
     first = Settings(args.seed, image=args.image and _read_image(args.image), loras=_loras(args.lora), **numbers)
     second = Settings(loras=_loras(args.refine_lora)) if args.refine or args.refine_lora else None
     if args.tier and (first.width or first.height):
         raise ValueError("--tier sets the size. Leave out --width and --height.")
 
-    pipeline = open_pipeline(file_ref(*_find_model(args.model, first, second is not None))).on(placement)
+    pipeline = open_pipeline(file_ref(*_find_model(args.model, first, second is not None))).on(parallel_config)
     if args.tier:
         first, second = _with_tier(pipeline, args.tier, first, second)
     pipeline.check(first, second, args.decoder)
@@ -88,7 +88,7 @@ def run(args: argparse.Namespace) -> int:
             yield progress
         seconds[name] = round(time.perf_counter() - start, 2)
 
-    with executors.running(placement) as crew:
+    with executors.running(parallel_config) as executor:
         with stage("encode"):
             prompt = pipeline.encode(args.prompt, args.negative)
         with stage("sample") as progress:
@@ -98,21 +98,20 @@ def run(args: argparse.Namespace) -> int:
                 latents = pipeline.refine(latents, second, progress)
         with stage("decode") as progress:
             video = pipeline.decode(latents, args.decoder, progress)
-        notes = crew.status()["notes"]
+        notes = executor.status()["notes"]
     write_mp4(video, args.output)
 
     frames, height, width, _ = video.frames.shape
     if args.json:
         shape = {"width": width, "height": height, "frames": frames, "frame_rate": video.frame_rate}
         report = {"output": str(args.output), "family": pipeline.family, "seed": args.seed, **shape}
-        report |= {"sound": video.audio is not None, "devices": str(placement.team()), "seconds": seconds}
+        report |= {"sound": video.audio is not None, "devices": str(parallel_config.device_set()), "seconds": seconds}
         print(json.dumps(report | {"notes": notes}, indent=2))
     else:
         print(*(f"{topic}: {text}" for topic, text in notes.items()), sep="\n")
         size = f"{width}x{height}, {frames} frames at {video.frame_rate:g} fps"
-        print(
-            f"Wrote {args.output}: {pipeline.family}, {size}, in {sum(seconds.values()):.0f} s on {placement.team()}."
-        )
+        took = f"{sum(seconds.values()):.0f} s on {parallel_config.device_set()}"
+        print(f"Wrote {args.output}: {pipeline.family}, {size}, in {took}.")
     return 0
 
 

@@ -13,7 +13,7 @@ import torch
 from ..workers.caller.clusters import DEFAULT_PORT
 from ..workers.caller.devices import parse_devices
 from ..workers.worker.lifeline import end_with
-from ..workers.worker.remote import Seat, visit
+from ..workers.worker.remote import Seat, serve_remotely
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -48,7 +48,7 @@ def run(args: argparse.Namespace) -> int:
     os.environ.pop("TORCHELASTIC_USE_AGENT_STORE", None)
     logging.getLogger("splitreel").setLevel(logging.INFO)
     end_with(os.getppid())
-    visit(address, seat, list(map(str, roots)), {"comfyui": str(comfyui)} if comfyui else {})
+    serve_remotely(address, seat, list(map(str, roots)), {"comfyui": str(comfyui)} if comfyui else {})
 
 
 def _address(text: str) -> tuple[str, int]:

@@ -1,4 +1,4 @@
-"""What a transformer must tell us to be split. `runner.ModelRunner` does the rest, once for all models."""
+"""What a transformer must tell us to be split. `runner.TransformerRunner` does the rest, once for all models."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from ..parallel.layout import Layout, Mesh
 from ..parallel.planner import Workload
 from ..parallel.weights.inventory import ModelWeights
 from ..parallel.weights.manager import WeightManager
-from ..workers.worker.context import Job
+from ..workers.worker.context import WorkerContext
 
 Inputs = TypeVar("Inputs")  # of one call: tensors and plain data, on the CPU
 Shard = TypeVar("Shard")  # one rank's part of the output: tensors and plain data
@@ -21,11 +21,11 @@ class ModelAdapter(ABC, Generic[Inputs, Shard]):
     weights: ModelWeights  # the modules, and which of them are the blocks
 
     @abstractmethod
-    def __init__(self, job: Job, source: Any) -> None:
+    def __init__(self, ctx: WorkerContext, source: Any) -> None:
         """Build the model, with its weights mapped from its files. Nothing goes to the device yet."""
 
     @abstractmethod
-    def workload(self, job: Job, inputs: Inputs) -> Workload:
+    def workload(self, ctx: WorkerContext, inputs: Inputs) -> Workload:
         """The size of a call, from which the planner chooses its layout."""
 
     @abstractmethod
@@ -33,10 +33,10 @@ class ModelAdapter(ABC, Generic[Inputs, Shard]):
         """The most device memory that a call takes on one rank, beside the weights."""
 
     @abstractmethod
-    def run_shard(self, job: Job, inputs: Inputs, mesh: Mesh) -> Shard:
+    def run_shard(self, ctx: WorkerContext, inputs: Inputs, mesh: Mesh) -> Shard:
         """Compute this rank's part of the output. Each block's weights are on the device while it is called."""
 
-    def scratch_bytes(self, job: Job, inputs: Inputs, layout: Layout) -> int:
+    def scratch_bytes(self, ctx: WorkerContext, inputs: Inputs, layout: Layout) -> int:
         """What this rank's kernels need beyond `activation_bytes`. Unlike that, it may differ between ranks."""
         return 0
 
@@ -44,9 +44,9 @@ class ModelAdapter(ABC, Generic[Inputs, Shard]):
         """How often `run_shard` goes through the blocks."""
         return 1
 
-    def set_loras(self, job: Job, loras: Any, manager: WeightManager) -> None:
+    def set_loras(self, ctx: WorkerContext, loras: Any, manager: WeightManager) -> None:
         """Change from the present LoRAs to these. Called on all ranks, and only when they differ from the last."""
         raise ValueError("This model takes no LoRAs.")
 
-    def check_split(self, job: Job) -> None:
+    def check_split(self, ctx: WorkerContext) -> None:
         """Raise unless splitting gives the unsplit result. Called on all ranks, before the first call."""

@@ -1,29 +1,29 @@
-"""The caller's side of `runner.ModelRunner`."""
+"""The caller's side of `runner.TransformerRunner`."""
 
 from __future__ import annotations
 
 from typing import Any
 
 from ..parallel.memory import gigabytes
-from ..workers.caller.config import Placement
+from ..workers.caller.config import ParallelConfig
 from ..workers.caller.errors import WorkerError
-from ..workers.caller.model_handle import Remote
+from ..workers.caller.model_handle import ModelHandle
 
 _LEAST_EXTRA_BYTES = 10**9
 
 
-class RemoteModel(Remote):
+class TransformerHandle(ModelHandle):
     """A weightless handle on the transformer that `adapter`, named as "models.some.module:Class", builds."""
 
     def __init__(
         self,
-        placement: Placement,
+        parallel_config: ParallelConfig,
         adapter: str,
         source: Any,
         weight_bytes: int | None = None,
-        runner: str = "models.runner:ModelRunner",
+        runner: str = "models.runner:TransformerRunner",
     ) -> None:
-        super().__init__(placement, runner, {"adapter": adapter, "source": source}, weight_bytes)
+        super().__init__(parallel_config, runner, {"adapter": adapter, "source": source}, weight_bytes)
         self._extra_bytes = 0
 
     def forward(self, inputs: Any, working_bytes: int, loras: Any = None, lora_version: object = None) -> list[Any]:
@@ -42,5 +42,7 @@ class RemoteModel(Remote):
                 if not error.out_of_memory or self._extra_bytes:
                     raise
             self._extra_bytes = max(2 * working_bytes, _LEAST_EXTRA_BYTES)
-            self.crew.forget_error()
-            self.crew.note("memory", f"a worker ran out, so each now leaves {gigabytes(self._extra_bytes)} more free")
+            self.executor.forget_error()
+            self.executor.note(
+                "memory", f"a worker ran out, so each now leaves {gigabytes(self._extra_bytes)} more free"
+            )

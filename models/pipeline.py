@@ -14,7 +14,7 @@ import torch
 
 if TYPE_CHECKING:
     from ..parallel.files import FileRef
-    from ..workers.caller.config import Placement
+    from ..workers.caller.config import ParallelConfig
 
 # Told (done, total) as work goes on. It may raise to cancel.
 Progress = Callable[[int, int], None]
@@ -114,7 +114,7 @@ class Pipeline(Protocol):
     def tiers(self) -> Mapping[str, Tier]:
         """The sizes that the model was made for, by name."""
 
-    def on(self, placement: Placement) -> Pipeline:
+    def on(self, parallel_config: ParallelConfig) -> Pipeline:
         """A copy that runs on these workers. Without one, a pipeline runs on a single worker."""
 
     def check(self, settings: Settings, refine: Settings | None = None, decoder: str = "auto") -> None:

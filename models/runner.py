@@ -19,7 +19,7 @@ from ..parallel.planner import Workload, choose_layout
 from ..parallel.weights.budget import Budget, Shortage, WeightPlan, plan_weights
 from ..parallel.weights.inventory import ModelWeights
 from ..parallel.weights.manager import WeightManager
-from ..workers.worker.context import Job, Resident, import_class
+from ..workers.worker.context import ModelRunner, WorkerContext, import_class
 from .adapter import ModelAdapter
 
 logger = logging.getLogger("splitreel")
@@ -37,19 +37,19 @@ class _Plan:
     why: str
 
 
-class ModelRunner(Resident):
+class TransformerRunner(ModelRunner):
     """`source` has the `adapter`, named as "models.some.module:Class", and that adapter's own `source`."""
 
-    def __init__(self, job: Job, source: dict[str, Any]) -> None:
-        self.adapter: ModelAdapter[Any, Any] = import_class(source["adapter"], ModelAdapter)(job, source["source"])
-        self.weights = WeightManager(job.group, self.adapter.weights)
-        self._mode, self._size = job.weights, job.group.size
+    def __init__(self, ctx: WorkerContext, source: dict[str, Any]) -> None:
+        self.adapter: ModelAdapter[Any, Any] = import_class(source["adapter"], ModelAdapter)(ctx, source["source"])
+        self.weights = WeightManager(ctx.group, self.adapter.weights)
+        self._mode, self._size = ctx.weights, ctx.group.size
         self._lora_version: object = None
         self._plan: _Plan | None = None
         self._warned_of_disk = False
 
     @classmethod
-    def import_libraries(cls, job: Job, source: dict[str, Any]) -> None:
+    def import_libraries(cls, ctx: WorkerContext, source: dict[str, Any]) -> None:
         import_class(source["adapter"], ModelAdapter)
 
     @property
@@ -67,7 +67,7 @@ class ModelRunner(Resident):
         self.weights.evict(num_bytes)
 
     def forward(
-        self, job: Job, inputs: Any, loras: Any = None, lora_version: object = None, extra_bytes: int = 0
+        self, ctx: WorkerContext, inputs: Any, loras: Any = None, lora_version: object = None, extra_bytes: int = 0
     ) -> Any:
         """This rank's shard of the output, or None if the layout leaves it idle.
 
@@ -75,67 +75,67 @@ class ModelRunner(Resident):
         `extra_bytes` are left free beyond the adapter's estimate, as far as offloading weights allows.
         """
         adapter = self.adapter
-        self.use_loras(job, loras, lora_version)
-        plan, room = self._plan_call(job, inputs)
-        job.note("layout", f"{plan.layout} on {plan.layout.workers} of {job.group.size} workers ({plan.why})")
-        mesh = Mesh.of(job.group, plan.layout)
-        job.idle = mesh is None
+        self.use_loras(ctx, loras, lora_version)
+        plan, room = self._plan_call(ctx, inputs)
+        ctx.note("layout", f"{plan.layout} on {plan.layout.workers} of {ctx.group.size} workers ({plan.why})")
+        mesh = Mesh.of(ctx.group, plan.layout)
+        ctx.idle = mesh is None
         if mesh is None:
             for _ in range(adapter.num_passes(inputs, plan.layout)):
-                self.weights.idle_pass(job.checkpoint)
+                self.weights.idle_pass(ctx.check_cancelled)
             return None
-        working = adapter.activation_bytes(inputs, plan.layout) + adapter.scratch_bytes(job, inputs, plan.layout)
-        self.weights.place(room - working - extra_bytes, keep_blocks=job.weights != "stream")
-        self._warn_of_disk(job)
-        with self.weights.running(job.checkpoint):
-            return adapter.run_shard(job, inputs, mesh)
+        working = adapter.activation_bytes(inputs, plan.layout) + adapter.scratch_bytes(ctx, inputs, plan.layout)
+        self.weights.place(room - working - extra_bytes, keep_blocks=ctx.weights != "stream")
+        self._warn_of_disk(ctx)
+        with self.weights.running(ctx.check_cancelled):
+            return adapter.run_shard(ctx, inputs, mesh)
 
-    def resident_bytes(self, job: Job) -> int:
+    def resident_bytes(self, ctx: WorkerContext) -> int:
         """What the weights take of the device between calls."""
         return self.held_bytes
 
-    def use_loras(self, job: Job, loras: Any, version: object) -> None:
+    def use_loras(self, ctx: WorkerContext, loras: Any, version: object) -> None:
         if version != self._lora_version:
             self._lora_version, self._plan = _UNKNOWN, None  # should the change fail half-way
-            self.adapter.set_loras(job, loras, self.weights)
+            self.adapter.set_loras(ctx, loras, self.weights)
             self._lora_version = version
 
-    def _plan_call(self, job: Job, inputs: Any) -> tuple[_Plan, int]:
+    def _plan_call(self, ctx: WorkerContext, inputs: Any) -> tuple[_Plan, int]:
         """The plan, and this rank's room for weights and activations. All ranks take the same branches here."""
         adapter, plan = self.adapter, self._plan
-        work = adapter.workload(job, inputs)
-        call = (work, adapter.activation_bytes(inputs, Layout()), job.layout, job.kernels.override)
-        if plan is not None and plan.call == call and plan.job_number + 1 == job.number:
-            plan.job_number = job.number
-            return plan, job.room(self.held_bytes)
+        work = adapter.workload(ctx, inputs)
+        call = (work, adapter.activation_bytes(inputs, Layout()), ctx.layout, ctx.kernels.override)
+        if plan is not None and plan.call == call and plan.job_number + 1 == ctx.number:
+            plan.job_number = ctx.number
+            return plan, ctx.room(self.held_bytes)
 
-        adapter.check_split(job)
-        fastest, _ = choose_layout(job.layout, work, job.machine)
-        job.make_room(self.missing_bytes + adapter.activation_bytes(inputs, fastest))
-        room = job.room(self.held_bytes)
-        budgets = [Budget(*map(int, numbers)) for numbers in job.group.share_numbers(*self.weights.budget(room))]
+        adapter.check_split(ctx)
+        fastest, _ = choose_layout(ctx.layout, work, ctx.topology)
+        ctx.make_room(self.missing_bytes + adapter.activation_bytes(inputs, fastest))
+        room = ctx.room(self.held_bytes)
+        budgets = [Budget(*map(int, numbers)) for numbers in ctx.group.share_numbers(*self.weights.budget(room))]
 
         @cache
         def weights_under(layout: Layout) -> WeightPlan:
             activations = adapter.activation_bytes(inputs, layout)
-            return plan_weights(job.weights, budgets, layout.workers, activations, job.machine)
+            return plan_weights(ctx.weights, budgets, layout.workers, activations, ctx.topology)
 
         def fetch_seconds(layout: Layout) -> float:
             weights = weights_under(layout)
             return math.inf if weights.shortage else weights.fetch_seconds * adapter.num_passes(inputs, layout)
 
-        layout, why = choose_layout(job.layout, work, job.machine, fetch_seconds)
+        layout, why = choose_layout(ctx.layout, work, ctx.topology, fetch_seconds)
         weights, activations = weights_under(layout), adapter.activation_bytes(inputs, layout)
         if weights.shortage:
-            raise _does_not_fit(job, weights.shortage, activations if weights.shortage.rank < layout.workers else 0)
+            raise _does_not_fit(ctx, weights.shortage, activations if weights.shortage.rank < layout.workers else 0)
         self.weights.shard(weights.sharded_bytes)
-        job.note("weights", _describe(job.weights, budgets[: layout.workers], weights, activations))
-        self._plan = _Plan(call, job.number, layout, why)
+        ctx.note("weights", _describe(ctx.weights, budgets[: layout.workers], weights, activations))
+        self._plan = _Plan(call, ctx.number, layout, why)
         return self._plan, room
 
-    def _warn_of_disk(self, job: Job) -> None:
+    def _warn_of_disk(self, ctx: WorkerContext) -> None:
         """Offloading works with any amount of RAM, but without enough it goes at the speed of the disk."""
-        hosts, rank, offloaded = job.machine.hosts, job.group.rank, self.weights.offloaded
+        hosts, rank, offloaded = ctx.topology.hosts, ctx.group.rank, self.weights.offloaded
         if self._warned_of_disk or not offloaded or rank != hosts.index(hosts[rank]):
             return
         self._warned_of_disk = True
@@ -151,16 +151,16 @@ class ModelRunner(Resident):
 
 
 @contextmanager
-def streamed(job: Job, model: ModelWeights, working_bytes: int = 0) -> Iterator[None]:
+def streamed(ctx: WorkerContext, model: ModelWeights, working_bytes: int = 0) -> Iterator[None]:
     """Around the only pass through a model, such as a text encoder's. It leaves the device afterwards.
 
     Streaming moves each block once, as loading would, and needs room for only two of them.
     """
-    weights = WeightManager(job.group, model)
-    job.make_room(weights.budget(0).least + working_bytes)
+    weights = WeightManager(ctx.group, model)
+    ctx.make_room(weights.budget(0).least + working_bytes)
     try:
         weights.place(0, keep_blocks=False)
-        with weights.running(job.checkpoint):
+        with weights.running(ctx.check_cancelled):
             yield
     finally:
         weights.evict()
@@ -178,8 +178,8 @@ def _describe(mode: str, budgets: list[Budget], plan: WeightPlan, activations: i
     return f"partial, the rest fetched from {source} at every step ({figures})"
 
 
-def _does_not_fit(job: Job, shortage: Shortage, activations: int) -> ValueError:
-    ways = [f"set {name} to auto" for name in ("weights", "layout") if getattr(job, name) != "auto"]
+def _does_not_fit(ctx: WorkerContext, shortage: Shortage, activations: int) -> ValueError:
+    ways = [f"set {name} to auto" for name in ("weights", "layout") if getattr(ctx, name) != "auto"]
     ways += ["make the video smaller or shorter", "close other programs that use that device", "add GPUs"]
     return ValueError(
         f"This job does not fit: rank {shortage.rank} needs {gigabytes(shortage.needed)} even with weights offloaded "

@@ -16,13 +16,13 @@ import torch
 from ..models.comfyui import caller_copy
 from ..parallel import memory
 from ..workers.caller import executors
-from ..workers.caller.app_hooks import Host, set_host
+from ..workers.caller.app_hooks import AppHooks, set_hooks
 
 _ours = threading.local()  # `asking` is set while room is being made for the workers themselves
 _loaded_with_a_proxy: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
-class ComfyHost(Host):
+class ComfyHooks(AppHooks):
     how_to_isolate = "bypass the launcher to see whether the graph runs without it"
 
     def check_interrupt(self) -> None:
@@ -54,7 +54,7 @@ def unload_idle_models(device: torch.device, num_bytes: int | None) -> None:
 
 def install() -> None:
     """ComfyUI has no hook for unloading, so three of its functions are wrapped. Each still does all that it did."""
-    set_host(ComfyHost())
+    set_hooks(ComfyHooks())
     free_memory, load_models_gpu, unload_all_models = mm.free_memory, mm.load_models_gpu, mm.unload_all_models
 
     @functools.wraps(free_memory)

@@ -10,7 +10,7 @@ from ..models.comfyui.host import interface_changed
 from ..parallel.attention.chooser import KERNEL_NAMES
 from ..parallel.layout import LAYOUT_NAMES
 from ..parallel.weights.budget import WEIGHT_MODES
-from ..workers.caller.config import Placement
+from ..workers.caller.config import ParallelConfig
 from .summary import watch_prompts
 
 _PIPELINE = io.Custom("SPLITREEL_PIPELINE")
@@ -63,7 +63,7 @@ class SplitreelLauncher(io.ComfyNode):
     def fingerprint_inputs(cls, devices: str | None = None, **_: Any) -> str:
         """An edited cluster file changes what the same text means."""
         try:
-            return repr(Placement(devices or "auto").team())
+            return repr(ParallelConfig(devices or "auto").device_set())
         except ValueError as error:
             return str(error)
 
@@ -77,12 +77,12 @@ class SplitreelLauncher(io.ComfyNode):
         layout: str = "auto",
         kernel: str = "auto",
     ) -> io.NodeOutput:
-        placement = Placement(devices, weights, layout, kernel)
+        parallel_config = ParallelConfig(devices, weights, layout, kernel)
         watch_prompts()
         try:
             from .model_proxy import launch_model
             from .vae_proxy import launch_vae
         except (ImportError, AttributeError) as error:  # imported late, so that the node exists to say so
             raise interface_changed(str(error)) from error
-        launched = model.on(placement) if hasattr(model, "on") else launch_model(model, placement)
-        return io.NodeOutput(launched, None if vae is None else launch_vae(vae, placement))
+        launched = model.on(parallel_config) if hasattr(model, "on") else launch_model(model, parallel_config)
+        return io.NodeOutput(launched, None if vae is None else launch_vae(vae, parallel_config))

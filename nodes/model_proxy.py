@@ -15,10 +15,10 @@ from comfy.ldm.lightricks.model import LTXVModel
 from ..models.comfyui import loaders, loras
 from ..models.comfyui.host import interface_changed
 from ..models.comfyui.ltx_forward import activation_bytes, join_parts
-from ..models.handle import RemoteModel
+from ..models.handle import TransformerHandle
 from ..parallel.layout import Layout
 from ..parallel.packet import map_leaves
-from ..workers.caller.config import Placement
+from ..workers.caller.config import ParallelConfig
 from ..workers.caller.input_cache import Reused
 from . import refusals
 
@@ -26,7 +26,7 @@ _RUNNER = "models.comfyui.runner:ComfyRunner"
 _ADAPTER = "models.comfyui.adapter:LtxAdapter"
 
 
-def launch_model(model: Any, placement: Placement) -> RemotePatcher:
+def launch_model(model: Any, parallel_config: ParallelConfig) -> RemotePatcher:
     """A clone of the patcher `model`, with its LoRAs and options, whose network lives on workers."""
     base = getattr(model, "model", None)
     network: Any = getattr(base, "diffusion_model", None)
@@ -47,7 +47,7 @@ def launch_model(model: Any, placement: Placement) -> RemotePatcher:
     loras.check_can_cross(model.patches)
     try:
         hollow = _hollow_base(base)
-        hollow.diffusion_model = _RemoteNetwork.standing_for(_Link(stock, origin, placement))
+        hollow.diffusion_model = _RemoteNetwork.standing_for(_Link(stock, origin, parallel_config))
         launched = model.clone(disable_dynamic=True, model_override=(hollow, ({}, {}, {}, set())))
     except (TypeError, AttributeError, IndexError) as error:
         raise interface_changed(f"{type(error).__name__}: {error}") from error
@@ -88,11 +88,11 @@ class RemotePatcher(comfy.model_patcher.ModelPatcher):
 class _Link:
     """What a proxy knows: the real network (for its sizes and key names), the workers, and the patcher in use."""
 
-    def __init__(self, stock: Any, origin: dict[str, Any], placement: Placement) -> None:
+    def __init__(self, stock: Any, origin: dict[str, Any], parallel_config: ParallelConfig) -> None:
         self.stock, self.origin = stock, origin
         network = self.network = stock.model.diffusion_model
         self.patched_by_others = stock.object_patches_backup
-        self.remote = RemoteModel(placement, _ADAPTER, origin, stock.model_size(), _RUNNER)
+        self.handle = TransformerHandle(parallel_config, _ADAPTER, origin, stock.model_size(), _RUNNER)
         # A layer of a text connector may have to be fetched, and patched there.
         layers = getattr(getattr(network, "video_embeddings_connector", None), "transformer_1d_blocks", [])
         self.text_bytes = 4 * max(map(comfy.model_management.module_size, layers), default=0)
@@ -157,12 +157,12 @@ class _RemoteNetwork(torch.nn.Module):
         working = activation_bytes(self.link.network, steady | changing, Layout())
         reused = map_leaves(steady, lambda leaf: Reused(leaf) if isinstance(leaf, torch.Tensor) else leaf)
         inputs = {"arguments": reused | changing, "backend": backend}
-        return join_parts(self.link.remote.forward(inputs, working, **self.link.loras()), x)
+        return join_parts(self.link.handle.forward(inputs, working, **self.link.loras()), x)
 
     def _read_text(self, context: torch.Tensor, **options: Any) -> torch.Tensor:
         room = self.link.text_bytes
         arguments = {"context": Reused(context), "options": options, "working_bytes": room, **self.link.loras()}
-        return self.link.remote.call("read_text", arguments, working_bytes=room)[0].to(context.device)
+        return self.link.handle.call("read_text", arguments, working_bytes=room)[0].to(context.device)
 
 
 def _hollow_base(base: Any) -> Any:

@@ -11,7 +11,7 @@ from aiohttp import web
 from server import PromptServer
 
 from ..workers.caller import executors
-from ..workers.caller.executor import Crew
+from ..workers.caller.executor import Executor
 
 logger = logging.getLogger("splitreel")
 
@@ -58,12 +58,12 @@ async def _announce_changes(server: PromptServer) -> None:
 
 
 def _status(timeline_seconds: float) -> dict[str, Any]:
-    latest_first = sorted(executors.all_crews(), key=lambda crew: -crew.used_at)
-    return {"pools": [_pool(crew, timeline_seconds) for crew in latest_first if crew.starts]}
+    latest_first = sorted(executors.all_executors(), key=lambda executor: -executor.used_at)
+    return {"pools": [_pool(executor, timeline_seconds) for executor in latest_first if executor.starts]}
 
 
-def _pool(crew: Crew, timeline_seconds: float) -> dict[str, Any]:
-    status = crew.status()
+def _pool(executor: Executor, timeline_seconds: float) -> dict[str, Any]:
+    status = executor.status()
     # Counted back from the last work, not from now, so that a finished run stays on show.
     end = max((worker["timeline"][-1][1] for worker in status["workers"] if worker["timeline"]), default=0.0)
     return {

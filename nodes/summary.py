@@ -15,7 +15,7 @@ from comfy_api.latest import Caching, ComfyAPISync
 from server import PromptServer
 
 from ..workers.caller import executors
-from ..workers.caller.config import Placement, Team
+from ..workers.caller.config import DeviceSet, ParallelConfig
 
 logger = logging.getLogger("splitreel")
 
@@ -67,8 +67,9 @@ class _Summaries(Caching.CacheProvider):
     def on_prompt_end(self, prompt_id: str) -> None:
         server = PromptServer.instance
         runs = {
-            team: status | {name: status[name] - self._before.get(team, {}).get(name, 0) for name in _GROWING}
-            for team, status in _statuses().items()
+            device_set: status
+            | {name: status[name] - self._before.get(device_set, {}).get(name, 0) for name in _GROWING}
+            for device_set, status in _statuses().items()
         }
         for _, running_id, prompt, extra, *_ in server.prompt_queue.get_current_queue_volatile()[0]:
             lines = _lines(prompt, runs) if running_id == prompt_id else {}
@@ -80,26 +81,26 @@ class _Summaries(Caching.CacheProvider):
                 server.send_sync("splitreel.summary", event, server.client_id)
 
 
-def _statuses() -> dict[Team, dict[str, Any]]:
-    return {crew.team: crew.status() for crew in executors.all_crews()}
+def _statuses() -> dict[DeviceSet, dict[str, Any]]:
+    return {executor.device_set: executor.status() for executor in executors.all_executors()}
 
 
-def _lines(prompt: dict[str, Any], runs: dict[Team, dict[str, Any]]) -> dict[str, str]:
+def _lines(prompt: dict[str, Any], runs: dict[DeviceSet, dict[str, Any]]) -> dict[str, str]:
     """By node id. Launchers on the same devices share their workers, and so their line."""
     lines = {}
     for node_id, node in prompt.items():
         devices = node["inputs"].get("devices")
         if node["class_type"] == "SplitreelLauncher" and (run := _run_on(devices, runs)):
-            notice = Placement(devices).notice() if isinstance(devices, str) else run["notes"].get("devices")
+            notice = ParallelConfig(devices).notice() if isinstance(devices, str) else run["notes"].get("devices")
             lines[node_id] = "\n".join(filter(None, [notice, _line(run)]))
     return lines
 
 
-def _run_on(devices: Any, runs: dict[Team, dict[str, Any]]) -> dict[str, Any] | None:
+def _run_on(devices: Any, runs: dict[DeviceSet, dict[str, Any]]) -> dict[str, Any] | None:
     if not isinstance(devices, str):  # a link, whose value the prompt does not hold
         used = [run for run in runs.values() if run["calls"]] or list(runs.values())[:1]
         return used[0] if len(used) == 1 else None
     try:
-        return runs.get(Placement(devices).team())
+        return runs.get(ParallelConfig(devices).device_set())
     except ValueError:  # the launcher has shown this error itself
         return None

@@ -20,8 +20,8 @@ from ..models.comfyui import host, loaders, vae, vae_plan
 from ..models.decode.driver import decoded, most_workers, require_latent
 from ..models.decode.fallback import OVERLAP, Tiling, whole_or_tiled
 from ..parallel.decode.schedule import Footprint
-from ..workers.caller.config import Placement
-from ..workers.caller.model_handle import Remote
+from ..workers.caller.config import ParallelConfig
+from ..workers.caller.model_handle import ModelHandle
 
 logger = logging.getLogger("splitreel")
 
@@ -30,7 +30,7 @@ _TOO_LIGHT = {"AudioVAE": "an audio VAE", "TAEHV": "a tiny preview VAE"}
 _BYPASS = "Connect it straight to the nodes that use it, and leave the launcher's vae input empty."
 
 
-def launch_vae(vae: Any, placement: Placement) -> Any:
+def launch_vae(vae: Any, parallel_config: ParallelConfig) -> Any:
     """`vae` with its decoder on the workers. Nothing starts or loads before the first decode."""
     vae.throw_exception_if_invalid()
     model = vae.first_stage_model
@@ -50,12 +50,12 @@ def launch_vae(vae: Any, placement: Placement) -> Any:
     origin = loaders.describe(vae.patcher, "VAE") | {"dtype": vae.vae_dtype}
     launched: Any = object.__new__(LaunchedVAE)
     vars(launched).update(vars(vae))
-    launched.remote = Remote(placement, "models.comfyui.vae_worker:Decoder", origin, vae.model_size())
+    launched.handle = ModelHandle(parallel_config, "models.comfyui.vae_worker:Decoder", origin, vae.model_size())
     return launched
 
 
 class LaunchedVAE(comfy.sd.VAE):
-    remote: Remote
+    handle: ModelHandle
 
     def clone(self) -> LaunchedVAE:
         """Where ComfyUI has this method, it builds a plain VAE, which would leave the workers."""
@@ -80,7 +80,7 @@ class LaunchedVAE(comfy.sd.VAE):
             sizes = {"tile_t": frames, "tile_x": height, "tile_y": width, "overlap": (OVERLAP,) * 3}
             return self._tiled(lambda vae: vae.decode_tiled_3d(samples_in, **sizes))
 
-        return whole_or_tiled(attempt, tuple(samples_in.shape[2:]), most_workers(self.remote)).movedim(1, -1)
+        return whole_or_tiled(attempt, tuple(samples_in.shape[2:]), most_workers(self.handle)).movedim(1, -1)
 
     def decode_tiled(self, samples: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
         """Stock's tiles, blended by stock's own loop as they arrive."""
@@ -115,12 +115,12 @@ class LaunchedVAE(comfy.sd.VAE):
     def _decoded(
         self, latents: list[torch.Tensor], options: dict[str, Any]
     ) -> AbstractContextManager[Iterator[torch.Tensor]]:
-        pieces, first = vae_plan.pieces_for(self, latents, options), latents[0]
+        pieces, first = vae_plan.tiles_for(self, latents, options), latents[0]
         working_bytes = self.memory_used_decode(first.shape, self.vae_dtype) * len(first) / pieces[0].cells
         pixel_values = self.output_channels * self.spacial_compression_decode() ** 2
         footprint = Footprint(working_bytes, pixel_values, self.vae_dtype.itemsize)
         layers = vae.layers_of(self.first_stage_model.decoder)
-        return decoded(self.remote, layers, pieces, footprint, self.vae_output_dtype())
+        return decoded(self.handle, layers, pieces, footprint, self.vae_output_dtype())
 
     def _check(self, latent: torch.Tensor) -> None:
         _refuse_changes(self)  # a node after the launcher may have made some

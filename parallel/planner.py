@@ -1,6 +1,6 @@
 """Choosing a layout for a call from its shapes and the measured machine.
 
-Every rank has the same `Machine`, so all reach the same choice without a word between them.
+Every rank has the same `Topology`, so all reach the same choice without a word between them.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ _MARGIN_OVER_SINGLE = 0.85
 
 
 @dataclass(frozen=True)
-class Machine:
+class Topology:
     flops: float  # of the slowest worker, per second
     bandwidth: float  # bytes per second that a worker sends inside a host, while its peers send too
     latency: float  # seconds per collective
@@ -64,13 +64,13 @@ class Estimate:
 
 
 def choose_layout(
-    wish: str, work: Workload, machine: Machine, fetch_seconds: Callable[[Layout], float] = lambda layout: 0.0
+    wish: str, work: Workload, topology: Topology, fetch_seconds: Callable[[Layout], float] = lambda layout: 0.0
 ) -> tuple[Layout, str]:
     """The layout for `wish`, which is one of LAYOUT_NAMES or exact degrees, and a phrase that says why.
 
     `fetch_seconds` is the time that moving weights takes under a layout, or infinity if the layout does not fit.
     """
-    workers = len(machine.hosts)
+    workers = len(topology.hosts)
     if wish not in LAYOUT_NAMES:
         layout = Layout.parse(wish)
         if layout.workers > workers or (work.needs_all and layout.workers < workers):
@@ -83,11 +83,11 @@ def choose_layout(
         most = max(layout.workers for layout in family)
         options = [layout for layout in family if layout.workers == most]
     else:  # Ulysses waits for its data in every block, which a network's hiccups make costly; a ring can hide them
-        options = [layout for layout in options if not _crosses_hosts(machine, layout.workers, layout.ulysses)]
+        options = [layout for layout in options if not _crosses_hosts(topology, layout.workers, layout.ulysses)]
 
     def seconds(layout: Layout) -> float:
         """Weights move behind the work, but they share a card's one link with the exchanges."""
-        call, fetching = estimate(layout, work, machine), fetch_seconds(layout)
+        call, fetching = estimate(layout, work, topology), fetch_seconds(layout)
         return max(call.seconds, fetching + call.link_seconds) if fetching else call.seconds
 
     best = _quickest(options, seconds)
@@ -95,7 +95,7 @@ def choose_layout(
         return best, f"{wish}, as asked"
     if workers == 1:
         why = "there is one worker"
-    elif math.isinf(seconds(_quickest(options, lambda layout: estimate(layout, work, machine).seconds))):
+    elif math.isinf(seconds(_quickest(options, lambda layout: estimate(layout, work, topology).seconds))):
         why = "a faster layout would not fit in memory"
     elif best.workers == 1 and any(fetch_seconds(layout) > fetch_seconds(best) for layout in options):
         why = "more workers would spend longer on moving weights than they save"
@@ -119,24 +119,24 @@ def _quickest(options: list[Layout], seconds: Callable[[Layout], float]) -> Layo
     return best
 
 
-def estimate(layout: Layout, work: Workload, machine: Machine) -> Estimate:
+def estimate(layout: Layout, work: Workload, topology: Topology) -> Estimate:
     """The time of one call on its busiest worker."""
     samples = math.ceil(work.batch / layout.batch)
     span = layout.ring * layout.ulysses
     own = work.own_tokens(layout)
     width, kv_width = work.heads * work.head_dim, (work.kv_heads or work.heads) * work.head_dim
     head_share = math.ceil(work.heads / layout.ulysses) / work.heads
-    scores = 4 * own * layout.ulysses * (work.keys or work.tokens) * width * head_share / machine.flops
+    scores = 4 * own * layout.ulysses * (work.keys or work.tokens) * width * head_share / topology.flops
     scores *= work.lse_slowdown if layout.ring > 1 else 1
-    rest = (own * work.token_flops + samples * work.replicated_flops) / machine.flops
+    rest = (own * work.token_flops + samples * work.replicated_flops) / topology.flops
     visitors = own * layout.ulysses * (layout.ring - 1)
     if layout.relay:
-        scores += visitors * (4 * width * kv_width + 400 * kv_width) / machine.flops
+        scores += visitors * (4 * width * kv_width + 400 * kv_width) / topology.flops
 
     ulysses_bytes = own * (layout.ulysses - 1) * head_share * 2 * (width + kv_width) * work.element_size
     ring_bytes = visitors * (width if layout.relay else 2 * kv_width * head_share) * work.element_size
-    ulysses_speed, _ = _link(machine, layout.workers, layout.ulysses)
-    ring_speed, latency = _link(machine, layout.workers, span)
+    ulysses_speed, _ = _link(topology, layout.workers, layout.ulysses)
+    ring_speed, latency = _link(topology, layout.workers, span)
     ulysses_seconds, ring_seconds = ulysses_bytes / ulysses_speed, ring_bytes / ring_speed
 
     # Ulysses cannot hide its first chunk's way in or its last one's way out. A ring hides behind all but the work
@@ -148,7 +148,7 @@ def estimate(layout: Layout, work: Workload, machine: Machine) -> Estimate:
     collectives = (2 * (layout.ulysses > 1) + layout.ring - 1) * layout.chunks + (span > 1)
     # Packing messages and merging partial results are passes over memory, priced here in operations per element.
     passes = 150 * (layout.ulysses > 1) + 100 * (layout.ring - 1) * ring_pieces
-    overhead = collectives * latency + own * width * passes / machine.flops
+    overhead = collectives * latency + own * width * passes / topology.flops
     return Estimate(
         seconds=work.blocks * (attention + rest + overhead),
         compute_seconds=work.blocks * (scores + rest),
@@ -157,14 +157,14 @@ def estimate(layout: Layout, work: Workload, machine: Machine) -> Estimate:
     )
 
 
-def _link(machine: Machine, workers: int, span: int) -> tuple[float, float]:
+def _link(topology: Topology, workers: int, span: int) -> tuple[float, float]:
     """Bandwidth and latency inside groups of `span` consecutive ranks."""
-    crosses = _crosses_hosts(machine, workers, span)
-    return (machine.host_bandwidth, machine.host_latency) if crosses else (machine.bandwidth, machine.latency)
+    crosses = _crosses_hosts(topology, workers, span)
+    return (topology.host_bandwidth, topology.host_latency) if crosses else (topology.bandwidth, topology.latency)
 
 
-def _crosses_hosts(machine: Machine, workers: int, span: int) -> bool:
-    return any(len(set(machine.hosts[first : first + span])) > 1 for first in range(0, workers, span))
+def _crosses_hosts(topology: Topology, workers: int, span: int) -> bool:
+    return any(len(set(topology.hosts[first : first + span])) > 1 for first in range(0, workers, span))
 
 
 def _layouts(work: Workload, workers: int) -> Iterator[Layout]:

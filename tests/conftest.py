@@ -9,10 +9,10 @@ import torch
 
 from splitreel.models.comfyui.host import find_installation
 from splitreel.workers.caller import executors
-from splitreel.workers.caller.config import Placement
+from splitreel.workers.caller.config import ParallelConfig
 from support.comfy_server import NO_COMFYUI, ComfyServer
 
-# Workers can build the residents of any test module: "plugins.core.residents:Probe" is in tests/core/residents.py.
+# Workers can build the runners of any test module: "plugins.core.runners:Probe" is in tests/core/runners.py.
 os.environ["SPLITREEL_WORKER_PLUGINS"] = str(Path(__file__).parent)
 # On tiny tensors, more threads only wait for each other, and take the cores from the other processes.
 os.environ.update(OMP_NUM_THREADS="1", SPLITREEL_THREADS="1")
@@ -39,14 +39,14 @@ def workers():
     with ExitStack() as stack:
         held = set()
 
-        def placement(count, layout="ulysses", **options):
-            placement = Placement(f"cpu:{count}", layout=layout, **options)
+        def parallel_config(count, layout="ulysses", **options):
+            parallel_config = ParallelConfig(f"cpu:{count}", layout=layout, **options)
             if count not in held:
-                stack.enter_context(executors.running(placement))
+                stack.enter_context(executors.running(parallel_config))
                 held.add(count)
-            return placement
+            return parallel_config
 
-        yield placement
+        yield parallel_config
 
 
 @pytest.fixture(scope="session")

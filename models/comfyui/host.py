@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from ...workers.worker.context import Job
+from ...workers.worker.context import WorkerContext
 
 # Dynamic VRAM is set up by ComfyUI's main.py, so workers use its classic offloading. Pinning a mapped checkpoint would
 # copy it once per worker.
@@ -46,11 +46,11 @@ def describe() -> dict[str, Any]:
     return {"root": str(root), "version": _version(root), "flags": flags, "fast": sorted(f.value for f in args.fast)}
 
 
-def enter(job: Job, description: dict[str, Any]) -> None:
+def enter(ctx: WorkerContext, description: dict[str, Any]) -> None:
     """In a worker, before anything imports ComfyUI: use this host's installation with the caller's flags."""
     if "comfy.model_management" in sys.modules:
         return
-    root = description["root"] if job.roots is None else job.host_settings.get("comfyui")
+    root = description["root"] if ctx.roots is None else ctx.host_settings.get("comfyui")
     if root is None:
         raise ValueError(
             "A stock graph needs ComfyUI on every host. Add --comfyui DIR to this host's torchrun command."
@@ -61,7 +61,7 @@ def enter(job: Job, description: dict[str, Any]) -> None:
             "Use one version on all hosts, and restart ComfyUI after an update."
         )
     flags = {**description["flags"], **_WORKER_FLAGS, "cuda_malloc": False}
-    start(Path(root), job.device, flags, description["fast"])
+    start(Path(root), ctx.device, flags, description["fast"])
     importlib.import_module("comfy.sd")
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from ...parallel.files import file_ref
 from ...parallel.packet import NotPlainData, check_plain
-from ...workers.worker.context import Job
+from ...workers.worker.context import WorkerContext
 from . import host
 
 # Loaders go by name, and only these functions of comfy.sd, each with the model folders that it reads from.
@@ -48,14 +48,14 @@ def describe(patcher: Any, what: str) -> dict[str, Any]:
     }
 
 
-def reload(job: Job, source: dict[str, Any]) -> Any:
+def reload(ctx: WorkerContext, source: dict[str, Any]) -> Any:
     """In a worker: a new patcher. ComfyUI's modules can be imported once this, or `host.enter`, has run."""
-    host.enter(job, source["comfyui"])
+    host.enter(ctx, source["comfyui"])
     import comfy.sd
 
     if source["loader"] not in _LOADERS:
         raise ValueError(f"{source['loader']} is not a loader that workers run")
-    loaded = getattr(comfy.sd, source["loader"])(str(job.locate(source["file"])), **source["options"])
+    loaded = getattr(comfy.sd, source["loader"])(str(ctx.locate(source["file"])), **source["options"])
     return loaded if source["index"] is None else loaded[source["index"]]
 
 

@@ -6,20 +6,20 @@ from typing import Any
 
 import torch
 
-from ...workers.worker.context import Job
-from ..runner import ModelRunner
+from ...workers.worker.context import WorkerContext
+from ..runner import TransformerRunner
 from . import host
 
 
-class ComfyRunner(ModelRunner):
+class ComfyRunner(TransformerRunner):
     @classmethod
-    def import_libraries(cls, job: Job, source: dict[str, Any]) -> None:
-        host.enter(job, source["source"]["comfyui"])
-        super().import_libraries(job, source)
+    def import_libraries(cls, ctx: WorkerContext, source: dict[str, Any]) -> None:
+        host.enter(ctx, source["source"]["comfyui"])
+        super().import_libraries(ctx, source)
 
     def read_text(
         self,
-        job: Job,
+        ctx: WorkerContext,
         context: torch.Tensor,
         options: dict[str, Any],
         working_bytes: int,
@@ -27,12 +27,12 @@ class ComfyRunner(ModelRunner):
         lora_version: Any,
     ) -> torch.Tensor | None:
         """The text connectors' output, from rank 0. They are a small share of a run, so they are not split."""
-        self.use_loras(job, loras, lora_version)
-        job.idle = job.group.rank > 0
-        if job.idle:
+        self.use_loras(ctx, loras, lora_version)
+        ctx.idle = ctx.group.rank > 0
+        if ctx.idle:
             return None
-        job.make_room(working_bytes)
-        may_stay = job.weights in ("auto", "replicate")
+        ctx.make_room(working_bytes)
+        may_stay = ctx.weights in ("auto", "replicate")
         network: Any = self.adapter.weights.model
-        with self.weights.serving_on_demand(job.room(self.held_bytes) - working_bytes if may_stay else 0):
-            return network.preprocess_text_embeds(context.to(job.device), **options)
+        with self.weights.serving_on_demand(ctx.room(self.held_bytes) - working_bytes if may_stay else 0):
+            return network.preprocess_text_embeds(context.to(ctx.device), **options)

@@ -12,7 +12,7 @@ import torch
 from ...parallel.decode.layers import Layers
 from ...parallel.decode.workspace import halvings_for
 from ...parallel.hooks import replaced
-from ..decode.driver import Part
+from ..decode.driver import Shard
 
 _CONVOLUTIONAL = {
     "CausalConv3d",
@@ -44,22 +44,24 @@ def layers_of(decoder: Any) -> Layers:
     return layers
 
 
-def decode_share(decoder: Any, layers: Layers, part: Part, options: dict[str, Any], chunk_bytes: int) -> torch.Tensor:
+def decode_share(decoder: Any, layers: Layers, shard: Shard, options: dict[str, Any], chunk_bytes: int) -> torch.Tensor:
     """Run the convolutional decoder on one share. `chunk_bytes` must be the same on all ranks.
 
     After each block, this decoder cuts its activations along time into chunks of so many bytes. Shares differ in
     size, but ranks must cut at the same frames to exchange the same borders. So each gets the same bytes per position.
     """
-    shares, run_up = part.shares, decoder.run_up
+    shares, run_up = shard.shares, decoder.run_up
     levels = [layers.level_of(block) for block in decoder.up_blocks] + [-1]
     for_all = (chunk_bytes >> halvings_for(1 / shares.count)) * shares.count
-    sizes = [max(1, for_all // shares.whole(level).area) * shares.held(part.index, level).area for level in levels]
+    sizes = [max(1, for_all // shares.whole(level).area) * shares.held(shard.index, level).area for level in levels]
 
     def run_up_in_step(index: int, *arguments: Any) -> Any:
         return run_up(index, *arguments[:-1], sizes[index])
 
-    assert part.volume is not None
-    held = shares.held(part.index, -1).scaled(decoder.patch_size, decoder.patch_size)
-    shape = (*decoder.decode_output_shape(part.volume.shape)[:3], *held.shape)
+    assert shard.volume is not None
+    held = shares.held(shard.index, -1).scaled(decoder.patch_size, decoder.patch_size)
+    shape = (*decoder.decode_output_shape(shard.volume.shape)[:3], *held.shape)
     with replaced(decoder, "run_up", run_up_in_step):
-        return decoder(part.volume, **options, output_buffer=torch.empty(shape, dtype=part.volume.dtype, device="cpu"))
+        return decoder(
+            shard.volume, **options, output_buffer=torch.empty(shape, dtype=shard.volume.dtype, device="cpu")
+        )

@@ -13,20 +13,20 @@ import comfy.model_patcher
 import comfy.sd
 import torch
 
-from ..decode.driver import Piece
+from ..decode.driver import Tile
 from .vae import is_diffusion
 
 _CPU = torch.device("cpu")
 Tiled = Callable[[Any], torch.Tensor]  # runs one tiled decode with the stock VAE that it is given
 
 
-def pieces_for(vae: Any, latents: list[torch.Tensor], options: dict[str, Any]) -> list[Piece]:
+def tiles_for(vae: Any, latents: list[torch.Tensor], options: dict[str, Any]) -> list[Tile]:
     """One piece for each `first_stage_model.decode(latent, **options)`.
 
     That method runs here up to its decoder, on the device where it always would. So it draws LTX-Video's noise from
     the global generator, and seeds the diffusion decoder's generator, just as without the launcher.
     """
-    pieces: list[Piece] = []
+    tiles: list[Tile] = []
     drawn: dict[Any, torch.Tensor] = {}
     decoder = vae.first_stage_model.decoder
 
@@ -37,11 +37,11 @@ def pieces_for(vae: Any, latents: list[torch.Tensor], options: dict[str, Any]) -
             scale = decoder.spatial_upscale
             shape = batch, decoder.out_channels, frames, height * scale, width * scale
             # Every tile starts from the same seed, so tiles of one shape have the same noise.
-            key = shape, len(pieces) if generator is None else generator.get_state().numpy().tobytes()
+            key = shape, len(tiles) if generator is None else generator.get_state().numpy().tobytes()
             if key not in drawn:
                 drawn[key] = _draw(shape, latent, generator)
             noise = [drawn[key]]
-        pieces.append(Piece((height, width), batch * frames, latent.cpu(), noise, settings))
+        tiles.append(Tile((height, width), batch * frames, latent.cpu(), noise, settings))
 
     model = copy.copy(vae.first_stage_model)
     vars(model)["decoder"] = note
@@ -50,7 +50,7 @@ def pieces_for(vae: Any, latents: list[torch.Tensor], options: dict[str, Any]) -
             model.decode(latent.to(device=vae.device, dtype=vae.vae_dtype), **options)
         if drawn:
             mm.soft_empty_cache()
-    return pieces
+    return tiles
 
 
 def tiles_of(vae: Any, tiled: Tiled) -> list[torch.Tensor]:

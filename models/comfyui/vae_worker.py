@@ -10,18 +10,18 @@ import torch
 from ...parallel.decode.workspace import shrunk
 from ...parallel.hooks import replaced
 from ...parallel.packet import to_device
-from ...workers.worker.context import Job
-from ..decode.driver import Part, serve_pieces, taking_part
-from ..decode.runner import DecoderResident
+from ...workers.worker.context import WorkerContext
+from ..decode.driver import Shard, serve_tiles, taking_part
+from ..decode.runner import DecoderRunner
 from . import host, loaders, vae
 
 
-class Decoder(DecoderResident):
+class Decoder(DecoderRunner):
     @classmethod
-    def import_libraries(cls, job: Job, source: dict[str, Any]) -> None:
-        host.enter(job, source["comfyui"])
+    def import_libraries(cls, ctx: WorkerContext, source: dict[str, Any]) -> None:
+        host.enter(ctx, source["comfyui"])
 
-    def __init__(self, job: Job, origin: dict[str, Any]) -> None:
+    def __init__(self, ctx: WorkerContext, origin: dict[str, Any]) -> None:
         import comfy.model_management
 
         from .mapping import mapping_files
@@ -37,29 +37,29 @@ class Decoder(DecoderResident):
             replaced(torch.nn.Module, "load_state_dict", load_mapped),
             replaced(comfy.model_management, "vae_dtype", lambda *_, **__: origin["dtype"]),
         ):
-            self.hold(job, loaders.reload(job, origin).model.decoder, origin["dtype"])
+            self.hold(ctx, loaders.reload(ctx, origin).model.decoder, origin["dtype"])
 
-    def decode(self, job: Job, plan: dict[str, Any]) -> None:
-        if team_job := taking_part(job, plan):
-            self._decode(team_job, plan)
+    def decode(self, ctx: WorkerContext, plan: dict[str, Any]) -> None:
+        if narrowed := taking_part(ctx, plan):
+            self._decode(narrowed, plan)
 
-    def _decode(self, job: Job, plan: dict[str, Any]) -> None:
-        self.arrive(job, plan["working_bytes"])
+    def _decode(self, ctx: WorkerContext, plan: dict[str, Any]) -> None:
+        self.arrive(ctx, plan["working_bytes"])
         decoder, layers = self.decoder, vae.layers_of(self.decoder)
         in_chunks = plan["shared"] and not vae.is_diffusion(decoder)
-        chunk_bytes = self._chunk_bytes(job) if in_chunks else 0
+        chunk_bytes = self._chunk_bytes(ctx) if in_chunks else 0
 
-        def decode_part(part: Part) -> torch.Tensor:
-            options = to_device(part.options, job.device)
+        def decode_shard(shard: Shard) -> torch.Tensor:
+            options = to_device(shard.options, ctx.device)
             if in_chunks:
-                return vae.decode_share(decoder, layers, part, options, chunk_bytes)
-            with shrunk(part.shares.load, (inspect.getmodule(decoder), "MLP_TOKEN_CHUNK")):
-                return decoder(part.volume, **options)
+                return vae.decode_share(decoder, layers, shard, options, chunk_bytes)
+            with shrunk(shard.shares.load, (inspect.getmodule(decoder), "MLP_TOKEN_CHUNK")):
+                return decoder(shard.volume, **options)
 
-        serve_pieces(job, layers, plan, decode_part)
+        serve_tiles(ctx, layers, plan, decode_shard)
 
-    def _chunk_bytes(self, job: Job) -> int:
+    def _chunk_bytes(self, ctx: WorkerContext) -> int:
         """ComfyUI's choice for the smallest of the workers' devices."""
         from comfy.ldm.lightricks.vae.causal_video_autoencoder import get_max_chunk_size
 
-        return int(min(size for (size,) in job.group.share_numbers(get_max_chunk_size(job.device))))
+        return int(min(size for (size,) in ctx.group.share_numbers(get_max_chunk_size(ctx.device))))

@@ -10,16 +10,16 @@ from torch import nn
 from ...parallel import memory
 from ...parallel.weights.inventory import ModelWeights
 from ...parallel.weights.manager import WeightManager
-from ...workers.worker.context import Job, Resident
+from ...workers.worker.context import ModelRunner, WorkerContext
 
 
-class DecoderResident(Resident):
+class DecoderRunner(ModelRunner):
     """Holds `decoder`, whose weights should be mapped from a file or a message: then offloading copies nothing."""
 
-    def hold(self, job: Job, decoder: nn.Module, dtype: torch.dtype) -> None:
+    def hold(self, ctx: WorkerContext, decoder: nn.Module, dtype: torch.dtype) -> None:
         self.decoder: Any = decoder.eval().requires_grad_(False)
         weights = ModelWeights(decoder, dtype_of=lambda _, stored: dtype if stored.is_floating_point() else None)
-        self.weights = WeightManager(job.group, weights)
+        self.weights = WeightManager(ctx.group, weights)
 
     @property
     def held_bytes(self) -> int:
@@ -32,12 +32,12 @@ class DecoderResident(Resident):
     def offload(self, num_bytes: int | None = None) -> None:
         self.weights.evict(num_bytes)
 
-    def rest(self, job: Job) -> int:
+    def rest(self, ctx: WorkerContext) -> int:
         """Hand unused memory back, and say how many bytes this worker still holds."""
-        memory.give_back(job.device)
-        return memory.used_bytes(job.device)
+        memory.give_back(ctx.device)
+        return memory.used_bytes(ctx.device)
 
-    def arrive(self, job: Job, working_bytes: int) -> None:
+    def arrive(self, ctx: WorkerContext, working_bytes: int) -> None:
         """Bring the weights to the device, with room to work. Needs no other rank."""
-        job.make_room(self.missing_bytes + working_bytes)
-        self.weights.place(job.room(self.held_bytes))
+        ctx.make_room(self.missing_bytes + working_bytes)
+        self.weights.place(ctx.room(self.held_bytes))

@@ -9,30 +9,30 @@ import torch
 from ...parallel import memory
 from ...parallel.decode.halo import DoesNotFit
 from ...parallel.decode.schedule import assign
-from ...workers.worker.context import Job
+from ...workers.worker.context import WorkerContext
 
 
-def run_tiles(job: Job, costs: Sequence[float], compute: Callable[[int], torch.Tensor]) -> None:
+def run_tiles(ctx: WorkerContext, costs: Sequence[float], compute: Callable[[int], torch.Tensor]) -> None:
     """On a worker: emit `compute(index)` for the tiles that `assign` gives this rank. Nothing is kept."""
-    for index, owner in enumerate(assign(costs, job.group.size)):
-        job.checkpoint()
-        if owner == job.group.rank:
+    for index, owner in enumerate(assign(costs, ctx.group.size)):
+        ctx.check_cancelled()
+        if owner == ctx.group.rank:
             try:
-                job.emit((index, compute(index)))
+                ctx.emit((index, compute(index)))
             except Exception as error:
                 if not memory.is_out_of_memory(error):
                     raise
-                report_no_room(job)
+                report_no_room(ctx)
                 return
 
 
-def report_no_room(job: Job) -> None:
+def report_no_room(ctx: WorkerContext) -> None:
     """Make the caller raise DoesNotFit. An error on one rank alone would end the pool, and lose its weights."""
-    job.emit((0, None))
+    ctx.emit((0, None))
 
 
 def in_order(emitted: Iterable[tuple[int, tuple[int, torch.Tensor | None]]]) -> Iterator[torch.Tensor]:
-    """In the caller: the tiles of a `Remote.stream` in plan order, so that no sum depends on who finished first."""
+    """In the caller: the tiles of a `ModelHandle.stream` in plan order, so that no sum depends on their arrival."""
     early: dict[int, torch.Tensor] = {}
     due = 0
     for rank, (index, tile) in emitted:

@@ -13,7 +13,7 @@ import torch
 
 from ...parallel.files import FileRef, file_ref
 from ...workers.caller import executors
-from ...workers.caller.config import Placement
+from ...workers.caller.config import ParallelConfig
 from ..pipeline import Lora
 from .decode import decode_on_workers
 from .folder import build_empty, map_tensors
@@ -24,7 +24,7 @@ from .transformer import RemoteTransformer
 _COMPARED = 256
 
 
-def attach(pipe: Any, placement: Placement, loras: Sequence[Lora], undo: ExitStack) -> None:
+def attach(pipe: Any, parallel_config: ParallelConfig, loras: Sequence[Lora], undo: ExitStack) -> None:
     """Change `pipe` in place, until `undo` closes."""
     transformer = getattr(pipe, "transformer", None)
     decoders = [model for name in ("vae", "diffusion_decoder") if (model := getattr(pipe, name, None)) is not None]
@@ -41,18 +41,18 @@ def attach(pipe: Any, placement: Placement, loras: Sequence[Lora], undo: ExitSta
             )
 
     if transformer is not None and not isinstance(transformer, RemoteTransformer):
-        remote = RemoteTransformer(placement, _files_of(transformer), transformer.dtype).to(transformer.device)
-        pipe.transformer = remote
+        handle = RemoteTransformer(parallel_config, _files_of(transformer), transformer.dtype).to(transformer.device)
+        pipe.transformer = handle
         undo.callback(setattr, pipe, "transformer", transformer.to("cpu"))
         if (text_encoder := getattr(pipe, "text_encoder", None)) is not None:
             undo.enter_context(text_encoder.register_forward_pre_hook(_make_room))
     if transformer is not None:
-        if pipe.transformer.remote.placement != placement:
+        if pipe.transformer.handle.parallel_config != parallel_config:
             raise ValueError("This pipeline is already on other workers. Leave their `with` block first.")
         pipe.transformer.loras = loras
     for model in decoders:
         if not hasattr(getattr(vars(model).get("decode"), "__self__", None), "close"):  # pipelines may share a VAE
-            undo.callback(decode_on_workers(model, placement).close)
+            undo.callback(decode_on_workers(model, parallel_config).close)
 
 
 def _make_room(encoder: torch.nn.Module, _arguments: Any) -> None:

@@ -13,8 +13,8 @@ from diffusers.models.autoencoders.vae import DiagonalGaussianDistribution
 from diffusers.models.modeling_outputs import AutoencoderKLOutput
 
 from ...parallel.files import FileRef, child
-from ...workers.caller.config import Placement
-from ...workers.caller.model_handle import Remote
+from ...workers.caller.config import ParallelConfig
+from ...workers.caller.model_handle import ModelHandle
 from ..pipeline import Lora, Progress
 from .decode import decode_on_workers
 from .folder import count_parameters, load_hollow
@@ -27,14 +27,14 @@ _MOST_ROOM = 8 * 10**9
 
 
 class Components:
-    def __init__(self, placement: Placement, folder: FileRef, dtype: torch.dtype) -> None:
-        self._placement, self._folder, self.dtype = placement, folder, dtype
+    def __init__(self, parallel_config: ParallelConfig, folder: FileRef, dtype: torch.dtype) -> None:
+        self._parallel_config, self._folder, self.dtype = parallel_config, folder, dtype
         self._path = Path(folder["path"])
-        self._small = Remote(
-            placement, "models.diffusers_ltx.small_parts:SmallParts", {"folder": folder, "dtype": dtype}, 0
+        self._small = ModelHandle(
+            parallel_config, "models.diffusers_ltx.small_parts:SmallParts", {"folder": folder, "dtype": dtype}, 0
         )
         self._decoders: dict[str, tuple[Any, Any]] = {}
-        self.transformer = RemoteTransformer(placement, child(folder, "transformer"), dtype)
+        self.transformer = RemoteTransformer(parallel_config, child(folder, "transformer"), dtype)
 
     @cached_property
     def vae(self) -> Any:
@@ -79,9 +79,9 @@ class Components:
         """[batch, 3, frames, height, width] in -1..1, from the "vae" or the "diffusion_decoder"."""
         if part not in self._decoders:
             model = self.vae if part == "vae" else load_hollow(self._path / part, self.dtype)
-            self._decoders[part] = model, decode_on_workers(model, self._placement, child(self._folder, part))
-        model, handle = self._decoders[part]
-        handle.progress = progress
+            self._decoders[part] = model, decode_on_workers(model, self._parallel_config, child(self._folder, part))
+        model, decoding = self._decoders[part]
+        decoding.progress = progress
         return model.decode(latents.to(self.dtype), **options).sample
 
     def _run_small(self, method: str, part: str, **arguments: Any) -> Any:

@@ -11,16 +11,16 @@ import torch
 
 from ...parallel.decode.schedule import Footprint
 from ...parallel.files import FileRef
-from ...workers.caller.config import Placement
+from ...workers.caller.config import ParallelConfig
 from ...workers.caller.input_cache import Versioned
-from ...workers.caller.model_handle import Remote
+from ...workers.caller.model_handle import ModelHandle
 from ..decode.driver import decoded, most_workers, require_latent
 from ..decode.fallback import Tiling, whole_or_tiled
 from .decode_plan import DiffusionStandIn, StandIn
 from .decode_worker import CLASSES, LATE
 from .vae import is_diffusion, layers_of, use_neighbourhood_kernel
 
-__all__ = ["DecodeHandle", "decode_on_workers", "use_neighbourhood_kernel"]
+__all__ = ["RemoteDecoder", "decode_on_workers", "use_neighbourhood_kernel"]
 
 Progress = Callable[[int, int], None]
 
@@ -29,8 +29,8 @@ _LIVE_TENSORS = 12
 
 
 def decode_on_workers(
-    model: Any, placement: Placement, folder: FileRef | None = None, *, progress: Progress | None = None
-) -> DecodeHandle:
+    model: Any, parallel_config: ParallelConfig, folder: FileRef | None = None, *, progress: Progress | None = None
+) -> RemoteDecoder:
     """Send `model.decode` to the workers until the handle is closed. Nothing else of the model changes.
 
     Workers read the weights from `folder`, and then the model here needs none; with no folder, they get the model's
@@ -38,23 +38,25 @@ def decode_on_workers(
     """
     if type(model).__name__ not in CLASSES:
         raise ValueError(f"{type(model).__name__} is not an LTX video decoder. Use one of {', '.join(CLASSES)}.")
-    handle = DecodeHandle(model, placement, folder, progress)
-    model.decode = handle.decode
-    return handle
+    decoding = RemoteDecoder(model, parallel_config, folder, progress)
+    model.decode = decoding.decode
+    return decoding
 
 
-class DecodeHandle:
-    def __init__(self, model: Any, placement: Placement, folder: FileRef | None, progress: Progress | None) -> None:
+class RemoteDecoder:
+    def __init__(
+        self, model: Any, parallel_config: ParallelConfig, folder: FileRef | None, progress: Progress | None
+    ) -> None:
         self.progress = progress
-        self.remote: Remote | None = None
-        self._model, self._placement, self._folder = model, placement, folder
+        self.handle: ModelHandle | None = None
+        self._model, self._parallel_config, self._folder = model, parallel_config, folder
         self._name = uuid.uuid4().hex
 
     def close(self) -> None:
         """Give the model its own `decode` back. The workers release their copy once nothing else uses it."""
         if vars(self._model).get("decode") == self.decode:
             del self._model.decode
-        self.remote = None
+        self.handle = None
 
     def decode(self, z: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         """The model's own `decode`, in arguments and in result."""
@@ -62,21 +64,23 @@ class DecodeHandle:
         require_latent(z, model.config.latent_channels)
         if z.dtype != model.dtype:
             raise ValueError(f"The latent is {z.dtype} and the decoder {model.dtype}. Convert the latent.")
-        remote = self.remote = Remote(self._placement, "models.diffusers_ltx.decode_worker:Decoder", self._source(), 0)
+        handle = self.handle = ModelHandle(
+            self._parallel_config, "models.diffusers_ltx.decode_worker:Decoder", self._source(), 0
+        )
         if model.use_tiling or getattr(model, "use_framewise_decoding", False):
-            return self._decode(remote, {}, z, args, kwargs)
+            return self._decode(handle, {}, z, args, kwargs)
         generators = list(_generators([*args, *kwargs.values()]))
         states = [generator.get_state() for generator in generators]
 
         def attempt(tiling: Tiling | None) -> Any:
             for generator, state in zip(generators, states, strict=True):
                 generator.set_state(state)
-            return self._decode(remote, _tile_settings(model, tiling) if tiling else {}, z, args, kwargs)
+            return self._decode(handle, _tile_settings(model, tiling) if tiling else {}, z, args, kwargs)
 
         # diffusers' convolutional VAEs repeat a frame at the first join in time, so they are cut in space only.
-        return whole_or_tiled(attempt, tuple(z.shape[2:]), most_workers(remote), split_time=is_diffusion(model.decoder))
+        return whole_or_tiled(attempt, tuple(z.shape[2:]), most_workers(handle), split_time=is_diffusion(model.decoder))
 
-    def _decode(self, remote: Remote, settings: dict[str, Any], z: torch.Tensor, args: Any, kwargs: Any) -> Any:
+    def _decode(self, handle: ModelHandle, settings: dict[str, Any], z: torch.Tensor, args: Any, kwargs: Any) -> Any:
         model, decoder = self._model, self._model.decoder
         stand_in = (DiffusionStandIn if is_diffusion(decoder) else StandIn)(model)
         twin = copy.copy(model)
@@ -84,14 +88,14 @@ class DecodeHandle:
         vars(twin).update(settings, decoder=stand_in)
         type(model).decode(twin, z, *args, **kwargs)
 
-        pieces, whole = stand_in.pieces, stand_in.whole
+        tiles, whole = stand_in.tiles, stand_in.whole
         layers = layers_of(decoder, LATE) if whole else layers_of(decoder)
         down, across = layers.levels[-1].scale
         width = decoder.context_channels if is_diffusion(decoder) else decoder.conv_out.in_channels
         pixel_values = model.config.out_channels * down * across * model.config.patch_size**2
         footprint = Footprint(_LIVE_TENSORS * down * across * width * z.element_size(), pixel_values, z.element_size())
-        with decoded(remote, layers, pieces, footprint, weights=self._weights(), whole=whole) as outputs:
-            stand_in.outputs = self._counted(outputs, len(pieces))
+        with decoded(handle, layers, tiles, footprint, weights=self._weights(), whole=whole) as outputs:
+            stand_in.outputs = self._counted(outputs, len(tiles))
             result = type(model).decode(twin, z, *args, **kwargs)
         # Tiles are blended in host memory, which leaves a shared GPU to the workers until they have finished.
         video = result[0].to(z.device)

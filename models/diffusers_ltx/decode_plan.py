@@ -14,17 +14,17 @@ from typing import Any
 import torch
 from diffusers.utils.torch_utils import randn_tensor
 
-from ..decode.driver import Piece
+from ..decode.driver import Tile
 from .vae import layers_of
 
 Grid = tuple[int, ...]  # frames, height, width
 
 
 class StandIn:
-    """For a convolutional decoder. It notes `pieces` until it is given `outputs`."""
+    """For a convolutional decoder. It notes `tiles` until it is given `outputs`."""
 
     def __init__(self, model: Any) -> None:
-        self.pieces: list[Piece] = []
+        self.tiles: list[Tile] = []
         self.outputs: Iterator[torch.Tensor] | None = None
         self.whole: dict[str, Any] | None = None
         self._model, self._decoder = model, model.decoder
@@ -35,7 +35,7 @@ class StandIn:
         size = latent.shape[3], latent.shape[4]
         frames = (latent.shape[2] - 1) * self._model.temporal_compression_ratio + 1
         noise = [tensor.cpu() for tensor in self._draw(latent, frames, kwargs.pop("generator", None))]
-        return self._note(Piece(size, len(latent) * frames, latent, noise, {"args": args, "kwargs": kwargs}))
+        return self._note(Tile(size, len(latent) * frames, latent, noise, {"args": args, "kwargs": kwargs}))
 
     def _draw(self, latent: torch.Tensor, frames: int, generator: Any) -> list[torch.Tensor]:
         """LTX-Video 0.9.1 adds a plane of noise from the global generator after each convolution of some blocks."""
@@ -47,8 +47,8 @@ class StandIn:
                 noise += [torch.randn(plane, device=latent.device, dtype=latent.dtype) for _ in range(2)]
         return noise
 
-    def _note(self, piece: Piece) -> torch.Tensor:
-        self.pieces.append(piece)
+    def _note(self, tile: Tile) -> torch.Tensor:
+        self.tiles.append(tile)
         return torch.empty((0,) * 5)
 
 
@@ -60,7 +60,7 @@ class _Features:
     box: tuple[slice, ...] = ()
 
     def __getitem__(self, index: tuple[slice, ...]) -> _Features:
-        lengths = [len(range(length)[part]) for length, part in zip(self.shape, index, strict=False)]
+        lengths = [len(range(length)[shard]) for length, shard in zip(self.shape, index, strict=False)]
         return _Features((*lengths, self.shape[-1]), index[1:])
 
 
@@ -91,7 +91,7 @@ class DiffusionStandIn(StandIn):
             return next(self.outputs)
         options = {"box": self._tile.box, "stage_4": self._stage_4, "steps": steps}
         size = self._tile.shape[2], self._tile.shape[3]
-        return self._note(Piece(size, len(context) * context.shape[1], None, [noise.cpu()], options))
+        return self._note(Tile(size, len(context) * context.shape[1], None, [noise.cpu()], options))
 
     def _draw(self, latent: torch.Tensor, frames: int, generator: Any) -> list[torch.Tensor]:
         _, height, width = self._late_grid(self._early_grid(latent), self._least_video())

@@ -8,13 +8,13 @@ from typing import Any
 import diffusers
 import torch
 
-from ...parallel.decode.halo import Borders, DoesNotFit
+from ...parallel.decode.halo import DoesNotFit, HaloExchange
 from ...parallel.decode.schedule import Extent, Footprint, Schedule, worth_gathering
 from ...parallel.decode.workspace import shrunk
 from ...parallel.packet import to_device
-from ...workers.worker.context import Job
-from ..decode.driver import Part, serve_pieces, taking_part
-from ..decode.runner import DecoderResident
+from ...workers.worker.context import WorkerContext
+from ..decode.driver import Shard, serve_tiles, taking_part
+from ..decode.runner import DecoderRunner
 from ..decode.tiles import report_no_room
 from .folder import load_mapped
 from .vae import layers_of, use_neighbourhood_kernel
@@ -24,76 +24,80 @@ CLASSES = ("AutoencoderKLLTXVideo", "AutoencoderKLLTX2Video", "LTX2VideoDiffusio
 EARLY, LATE = slice(0, 3), slice(3, 5)
 
 
-class Decoder(DecoderResident):
+class Decoder(DecoderRunner):
     """`source` has the model's `class` and `dtype`, and its `folder`, or else its `config` with weights to follow."""
 
-    def __init__(self, job: Job, source: dict[str, Any]) -> None:
+    def __init__(self, ctx: WorkerContext, source: dict[str, Any]) -> None:
         if source["class"] not in CLASSES:
             raise ValueError(f"{source['class']} is not an LTX decoder.")
         if source["folder"] is None:
             with torch.device("meta"):
                 model = getattr(diffusers, source["class"]).from_config(source["config"])
         else:
-            model = load_mapped(job.locate(source["folder"]))
+            model = load_mapped(ctx.locate(source["folder"]))
         use_neighbourhood_kernel(model)
-        self.hold(job, model.decoder, source["dtype"])
+        self.hold(ctx, model.decoder, source["dtype"])
         self._sent_weights: dict[str, torch.Tensor] | None = None
 
     def decode(
-        self, job: Job, plan: dict[str, Any], weights: dict[str, torch.Tensor] | None, whole: dict[str, Any] | None
+        self,
+        ctx: WorkerContext,
+        plan: dict[str, Any],
+        weights: dict[str, torch.Tensor] | None,
+        whole: dict[str, Any] | None,
     ) -> None:
         """`whole` has the `latent` of a tiled diffusion decode, and the `shape` of what its early stages return."""
         if weights is not None and weights is not self._sent_weights:
             with self.weights.editing():
                 self.decoder.load_state_dict(weights, assign=True)
             self._sent_weights = weights
-        if team_job := taking_part(job, plan):
-            self._decode(team_job, plan, whole)
+        if narrowed := taking_part(ctx, plan):
+            self._decode(narrowed, plan, whole)
 
-    def _decode(self, job: Job, plan: dict[str, Any], whole: dict[str, Any] | None) -> None:
+    def _decode(self, ctx: WorkerContext, plan: dict[str, Any], whole: dict[str, Any] | None) -> None:
         decoder = self.decoder
-        self.arrive(job, plan["working_bytes"])
+        self.arrive(ctx, plan["working_bytes"])
         if whole is None:
-            serve_pieces(job, layers_of(decoder), plan, lambda part: self._forward(job, part))
+            serve_tiles(ctx, layers_of(decoder), plan, lambda shard: self._forward(ctx, shard))
             return
         try:
-            features = self._early_stages(job, **whole)
+            features = self._early_stages(ctx, **whole)
         except DoesNotFit:
-            report_no_room(job)
+            report_no_room(ctx)
             return
-        serve_pieces(job, layers_of(decoder, LATE), plan, lambda part: self._late_stages(features, part))
+        serve_tiles(ctx, layers_of(decoder, LATE), plan, lambda shard: self._late_stages(features, shard))
 
-    def _forward(self, job: Job, part: Part) -> torch.Tensor:
-        options = to_device(part.options, job.device)
-        with shrunk(part.shares.load):
-            return self.decoder(part.volume, *options["args"], **options["kwargs"])
+    def _forward(self, ctx: WorkerContext, shard: Shard) -> torch.Tensor:
+        options = to_device(shard.options, ctx.device)
+        with shrunk(shard.shares.load):
+            return self.decoder(shard.volume, *options["args"], **options["kwargs"])
 
-    def _early_stages(self, job: Job, latent: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
+    def _early_stages(self, ctx: WorkerContext, latent: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
         """[B, T, C, H, W] on every rank. All share the work if the link allows, or it would be a serial part."""
         layers = layers_of(self.decoder, EARLY)
         extent = Extent((latent.shape[3], latent.shape[4]), shape[0] * shape[1])
-        schedule = Schedule.shared(layers, [extent], layers.most_sharers(job.group.size))
+        schedule = Schedule.shared(layers, [extent], layers.most_sharers(ctx.group.size))
         footprint = Footprint(0, math.prod(shape) // extent.cells, latent.element_size())
         (shares,) = schedule.shares
-        borders = Borders(job.group, job.checkpoint, layers, shares)
+        halos = HaloExchange(ctx.group, ctx.check_cancelled, layers, shares)
 
         def stages(volume: torch.Tensor) -> torch.Tensor:
-            return self.decoder.forward_stages_1_to_3(volume.to(job.device)).movedim(-1, 2)
+            return self.decoder.forward_stages_1_to_3(volume.to(ctx.device)).movedim(-1, 2)
 
         if shares.count == 1 or (
-            job.layout == "auto" and not worth_gathering(layers, schedule, footprint, job.machine)
+            ctx.layout == "auto" and not worth_gathering(layers, schedule, footprint, ctx.topology)
         ):
-            return borders.repeat(lambda: stages(latent))
-        share = borders.run(lambda: stages(shares.held_part(job.group.rank, latent)))
-        return borders.gather(share, shape, latent.dtype)
+            return halos.repeat(lambda: stages(latent))
+        share = halos.run(lambda: stages(shares.held_part(ctx.group.rank, latent)))
+        return halos.gather(share, shape, latent.dtype)
 
-    def _late_stages(self, features: torch.Tensor, part: Part) -> torch.Tensor:
-        frames, rows, cols = part.options["box"]
-        tile = part.shares.held_part(part.index, features[:, frames, :, rows, cols])
-        context = self.decoder.forward_stage_4(tile.movedim(2, -1).contiguous(), **part.options["stage_4"])
+    def _late_stages(self, features: torch.Tensor, shard: Shard) -> torch.Tensor:
+        frames, rows, cols = shard.options["box"]
+        tile = shard.shares.held_part(shard.index, features[:, frames, :, rows, cols])
+        context = self.decoder.forward_stage_4(tile.movedim(2, -1).contiguous(), **shard.options["stage_4"])
         batch, length, height, width, _ = context.shape
         patch = self.decoder.patch_size
         # serve_pieces answers this draw with the caller's noise.
         noise = torch.randn(batch, self.decoder.out_channels, length, height * patch, width * patch)
-        with shrunk(part.shares.load):
-            return self.decoder.denoise(context, noise, part.options["steps"])
+        with shrunk(shard.shares.load):
+            return self.decoder.denoise(context, noise, shard.options["steps"])

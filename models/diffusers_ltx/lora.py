@@ -13,7 +13,7 @@ import torch
 
 from ...parallel.files import FileRef
 from ...parallel.weights.checkpoint import map_safetensors, read_header
-from ...workers.worker.context import Job
+from ...workers.worker.context import WorkerContext
 
 _PREFIXES = {
     "transformer": ("transformer.", "diffusion_model."),
@@ -40,7 +40,7 @@ def parts_changed_by(file: Path) -> set[str]:
     return parts
 
 
-def apply_loras(job: Job, module: Any, part: str, loras: Sequence[tuple[FileRef, float]]) -> None:
+def apply_loras(ctx: WorkerContext, module: Any, part: str, loras: Sequence[tuple[FileRef, float]]) -> None:
     """Give `module`, a pipeline's `part`, these adapters and no others. Those that it has already are not read again.
 
     Adapters are further parameters, so the mapped weights stay shared and stay on the device.
@@ -48,7 +48,7 @@ def apply_loras(job: Job, module: Any, part: str, loras: Sequence[tuple[FileRef,
     files: dict[str, Path] = {}
     strengths: dict[str, float] = {}
     for ref, strength in loras:
-        file = job.locate(ref)
+        file = ctx.locate(ref)
         if part in parts_changed_by(file):
             name = "lora_" + hashlib.sha256(json.dumps(ref).encode()).hexdigest()[:16]
             files[name], strengths[name] = file, strengths.get(name, 0.0) + strength

@@ -20,7 +20,7 @@ import torch
 from diffusers.pipelines.ltx2.utils import DEFAULT_NEGATIVE_PROMPT, resolve_default_image_crf
 
 from ...parallel.files import FileRef
-from ...workers.caller.config import Placement
+from ...workers.caller.config import ParallelConfig
 from ..pipeline import Latents, Lora, Progress, Prompt, Settings, Tier, Video, no_progress
 from . import recipe
 from .components import Components
@@ -36,9 +36,11 @@ DECODE_NOISE = 0.025
 
 
 class LtxPipeline:
-    def __init__(self, folder: FileRef, placement: Placement | None = None, dtype: torch.dtype | None = None) -> None:
+    def __init__(
+        self, folder: FileRef, parallel_config: ParallelConfig | None = None, dtype: torch.dtype | None = None
+    ) -> None:
         """`dtype` defaults to bfloat16 on GPUs and float32 on CPUs."""
-        self._folder, self._placement, self._dtype = folder, placement, dtype
+        self._folder, self._parallel_config, self._dtype = folder, parallel_config, dtype
         path = self._path = Path(folder["path"])
         self.family = detect_family(path)
         self._has_sound = self.family != "LTX-Video"
@@ -53,17 +55,17 @@ class LtxPipeline:
     def tiers(self) -> Mapping[str, Tier]:
         return {}
 
-    def on(self, placement: Placement) -> LtxPipeline:
+    def on(self, parallel_config: ParallelConfig) -> LtxPipeline:
         placed = copy.copy(self)
-        placed._placement = placement
+        placed._parallel_config = parallel_config
         vars(placed).pop("components", None)
         return placed
 
     @cached_property
     def components(self) -> Components:
-        placement = self._placement or Placement("0" if torch.cuda.is_available() else "cpu:1")
-        dtype = self._dtype or (torch.bfloat16 if placement.team().gpus else torch.float32)
-        return Components(placement, self._folder, dtype)
+        parallel_config = self._parallel_config or ParallelConfig("0" if torch.cuda.is_available() else "cpu:1")
+        dtype = self._dtype or (torch.bfloat16 if parallel_config.device_set().gpus else torch.float32)
+        return Components(parallel_config, self._folder, dtype)
 
     def check(self, settings: Settings, refine: Settings | None = None, decoder: str = "auto") -> None:
         last = self._resolve(settings)

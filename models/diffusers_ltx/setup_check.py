@@ -17,9 +17,9 @@ import transformers
 
 from ...parallel.files import FileRef, file_ref
 from ...workers.caller import executors
-from ...workers.caller.config import Placement
-from ...workers.caller.model_handle import Remote
-from ...workers.worker.context import Job, Resident
+from ...workers.caller.config import ParallelConfig
+from ...workers.caller.model_handle import ModelHandle
+from ...workers.worker.context import ModelRunner, WorkerContext
 from ..pipeline import Progress, Settings, Video, no_progress
 from . import recipe, tiny
 from .decode import use_neighbourhood_kernel
@@ -89,27 +89,27 @@ def check_setup(
     if devices.strip().lower() == "auto" and not torch.cuda.device_count():
         devices = "cpu:2"  # a lone worker would prove nothing
     # "auto" could give so small a job to one worker, or split it without using the link.
-    placement = Placement(devices, layout="ulysses")
-    team = placement.team()
-    if team.cluster:
+    parallel_config = ParallelConfig(devices, layout="ulysses")
+    device_set = parallel_config.device_set()
+    if device_set.cluster:
         raise ValueError(
-            f"The set-up check runs on one host. Check a cluster with `splitreel doctor --devices {team}`."
+            f"The set-up check runs on one host. Check a cluster with `splitreel doctor --devices {device_set}`."
         )
-    size, settings, usual_dtype = _ON_GPU if team.gpus else _ON_CPU
+    size, settings, usual_dtype = _ON_GPU if device_set.gpus else _ON_CPU
     transformers.utils.logging.disable_progress_bar()
     with tempfile.TemporaryDirectory(prefix="splitreel-check-", dir=scratch, ignore_cleanup_errors=True) as folder:
         try:
             saved = file_ref(tiny.save_pipeline(Path(folder), "ltx-2.5", size))
-            return _compare(saved, placement, settings, dtype or usual_dtype, progress)
+            return _compare(saved, parallel_config, settings, dtype or usual_dtype, progress)
         finally:  # Windows cannot delete a file that is mapped
             gc.collect()
-            crew = executors.crew_for(team)
-            with crew.turn:
-                crew.drop(crew.unused(0))
+            executor = executors.executor_for(device_set)
+            with executor.turn:
+                executor.drop(executor.unused(0))
 
 
 def _compare(
-    folder: FileRef, placement: Placement, settings: Settings, dtype: torch.dtype, progress: Progress
+    folder: FileRef, parallel_config: ParallelConfig, settings: Settings, dtype: torch.dtype, progress: Progress
 ) -> tuple[Report, Video]:
     total, clock = _STEPS + 3, []
 
@@ -118,11 +118,11 @@ def _compare(
         progress(1 + done, total)
 
     progress(0, total)
-    pipeline = LtxPipeline(folder, placement, dtype)
+    pipeline = LtxPipeline(folder, parallel_config, dtype)
     video = pipeline.decode(pipeline.sample(pipeline.encode(_PROMPT, ""), settings, after_step))
     progress(total - 1, total)
-    reference = Remote(placement, "models.diffusers_ltx.setup_check:OneProcess", {}, 0)
-    status = reference.crew.status()
+    reference = ModelHandle(parallel_config, "models.diffusers_ltx.setup_check:OneProcess", {}, 0)
+    status = reference.executor.status()
     arguments = recipe.DISTILLED.arguments(recipe.DISTILLED.resolve(settings))
     expected = reference.call("generate", {"folder": folder, "dtype": dtype, "arguments": arguments})[0]
     progress(total, total)
@@ -157,27 +157,29 @@ def _step_seconds(clock: list[float]) -> float:
     return statistics.median(end - start for start, end in pairwise(clock))
 
 
-class OneProcess(Resident):
+class OneProcess(ModelRunner):
     """Plain diffusers, on the first worker's device, so that the caller needs none."""
 
     @on_first_rank
-    def generate(self, job: Job, folder: FileRef, dtype: torch.dtype, arguments: dict[str, Any]) -> dict[str, Any]:
+    def generate(
+        self, ctx: WorkerContext, folder: FileRef, dtype: torch.dtype, arguments: dict[str, Any]
+    ) -> dict[str, Any]:
         diffusers.utils.logging.disable_progress_bar()
-        path, clock = job.locate(folder), []
+        path, clock = ctx.locate(folder), []
 
         def after_step(_pipe: Any, _index: int, _timestep: Any, tensors: dict[str, Any]) -> dict[str, Any]:
-            job.checkpoint()
+            ctx.check_cancelled()
             tensors["latents"].sum().item()  # waits for a GPU
             clock.append(time.perf_counter())
             return tensors
 
         pipe = diffusers.LTX2Pipeline.from_pretrained(path, dtype={"default": dtype, "vocoder": torch.float32})
-        pipe.to(job.device).set_progress_bar_config(disable=True)
+        pipe.to(ctx.device).set_progress_bar_config(disable=True)
         generator = torch.Generator().manual_seed(0)
         latents = pipe(_PROMPT, **arguments, generator=generator, callback_on_step_end=after_step, output_type="latent")
         decoder = diffusers.LTX2VideoDiffusionDecoderModel.from_pretrained(path / "diffusion_decoder", dtype=dtype)
         use_neighbourhood_kernel(decoder)  # its own would build a mask of tokens x tokens
-        pixels = decoder.to(job.device).decode(latents.frames.to(dtype), generator=generator).sample
+        pixels = decoder.to(ctx.device).decode(latents.frames.to(dtype), generator=generator).sample
         audio = pipe.vocoder(pipe.audio_vae.float().decode(latents.audio.float()).sample)
         frames = pixels[0].cpu().permute(1, 2, 3, 0).float().mul_(0.5).add_(0.5).clamp_(0, 1)
         return {"frames": frames, "audio": audio[0], "clock": clock}

@@ -15,9 +15,9 @@ from diffusers.models.transformers.transformer_ltx2 import AudioVisualModelOutpu
 from ...parallel.files import FileRef
 from ...parallel.group import take
 from ...parallel.layout import Layout
-from ...workers.caller.config import Placement
+from ...workers.caller.config import ParallelConfig
 from ...workers.caller.input_cache import Reused
-from ..handle import RemoteModel
+from ..handle import TransformerHandle
 from ..pipeline import Lora
 from . import inputs
 from .folder import build_empty, count_parameters
@@ -26,7 +26,7 @@ from .folder import build_empty, count_parameters
 class RemoteTransformer(torch.nn.Module):
     """Offers only what diffusers' LTX pipelines read, so that any other change to it fails and is not ignored."""
 
-    def __init__(self, placement: Placement, part: FileRef, dtype: torch.dtype) -> None:
+    def __init__(self, parallel_config: ParallelConfig, part: FileRef, dtype: torch.dtype) -> None:
         super().__init__()
         path = Path(part["path"])
         model = build_empty(path, num_layers=0)
@@ -39,7 +39,9 @@ class RemoteTransformer(torch.nn.Module):
         self.dtype = dtype
         self.loras: Sequence[Lora] = ()
         source, weight_bytes = {"part": part, "dtype": dtype}, count_parameters(path) * dtype.itemsize
-        self.remote = RemoteModel(placement, "models.diffusers_ltx.adapter:LtxAdapter", source, weight_bytes)
+        self.handle = TransformerHandle(
+            parallel_config, "models.diffusers_ltx.adapter:LtxAdapter", source, weight_bytes
+        )
 
     @property
     def device(self) -> torch.device:
@@ -61,7 +63,7 @@ class RemoteTransformer(torch.nn.Module):
         hidden = arguments["hidden_states"]
         working_bytes = inputs.activation_bytes(self.config, arguments, Layout())  # one worker may get all the work
         loras = [(lora.file, lora.strength) for lora in self.loras]
-        pieces = self.remote.forward(_for_sending(arguments), working_bytes, loras, lora_version=loras or None)
+        pieces = self.handle.forward(_for_sending(arguments), working_bytes, loras, lora_version=loras or None)
 
         video = hidden.new_empty((*hidden.shape[:2], pieces[0]["video"].shape[2]), dtype=self.dtype)
         for piece in pieces:

@@ -33,7 +33,9 @@ def check_transformer(
         ways.append("set layout to auto")
     # More workers on one CPU only divide its memory further.
     for count in _WORKER_COUNTS if site.device.type != "cpu" else ():
-        if count > len(site.machine.hosts) and fits(replace(auto, machine=replace(site.machine, hosts=("",) * count))):
+        if count > len(site.topology.hosts) and fits(
+            replace(auto, topology=replace(site.topology, hosts=("",) * count))
+        ):
             ways.append(f"use {count} such GPUs")
             break
     stage, mode = "preview" if isinstance(config, PreviewConfig) else "refiner", needs.leanest_mode(site.weights)

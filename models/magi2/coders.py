@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ...parallel.files import FileRef
 from ...parallel.weights.inventory import ModelWeights
-from ...workers.worker.context import Job, Resident
+from ...workers.worker.context import ModelRunner, WorkerContext
 from ..decode.tiles import run_tiles
 from ..runner import streamed
 from .config import read_config
@@ -21,64 +21,64 @@ from .plans import capacity_of
 from .turbo import load_turbo, plan_windows
 
 
-class CodersResident(Resident):
-    def __init__(self, job: Job, source: FileRef) -> None:
-        self._folder = job.locate(source)
+class CodersRunner(ModelRunner):
+    def __init__(self, ctx: WorkerContext, source: FileRef) -> None:
+        self._folder = ctx.locate(source)
 
-    def survey(self, job: Job) -> dict[str, Any]:
+    def survey(self, ctx: WorkerContext) -> dict[str, Any]:
         """What the caller needs in order to tell whether a job can fit."""
-        return {"device": str(job.device), "capacity": capacity_of(job), "machine": asdict(job.machine)}
+        return {"device": str(ctx.device), "capacity": capacity_of(ctx), "machine": asdict(ctx.topology)}
 
-    def encode_texts(self, job: Job, texts: list[str]) -> list[dict[str, Any]] | None:
+    def encode_texts(self, ctx: WorkerContext, texts: list[str]) -> list[dict[str, Any]] | None:
         """For each text its `features`, the feature of its image `marker`, and its `length` before any cut."""
-        if not _takes_over(job):
+        if not _takes_over(ctx):
             return None
         from .text import encode_tokens, load_text_model, load_tokenizer, tokenize
 
-        folder, dtype = self._folder / "text_encoder", compute_dtype(job.device)
+        folder, dtype = self._folder / "text_encoder", compute_dtype(ctx.device)
         tokenizer = load_tokenizer(folder)
         tokens = [tokenize(tokenizer, text) for text in texts]
         model = load_text_model(folder, read_config(self._folder).preview.text_channels)
-        with streamed(job, ModelWeights(model.layers, list(model.layers), dtype_of=lambda name, stored: dtype)):
-            encoded = encode_tokens(model, [ids for ids, _, _ in tokens], job.device, dtype)
+        with streamed(ctx, ModelWeights(model.layers, list(model.layers), dtype_of=lambda name, stored: dtype)):
+            encoded = encode_tokens(model, [ids for ids, _, _ in tokens], ctx.device, dtype)
         return [
             {"features": rows, "marker": rows[marked].mean(0) if marked else rows.new_zeros(rows.shape[1]), "length": n}
             for rows, (_, marked, n) in zip(encoded, tokens, strict=True)
         ]
 
-    def encode_image(self, job: Job, pixels: Tensor) -> Tensor | None:
-        if not _takes_over(job):
+    def encode_image(self, ctx: WorkerContext, pixels: Tensor) -> Tensor | None:
+        if not _takes_over(ctx):
             return None
         from .image import encode_image, load_image_encoder
 
-        return encode_image(load_image_encoder(self._folder / "vae").to(job.device).float(), pixels.to(job.device))
+        return encode_image(load_image_encoder(self._folder / "vae").to(ctx.device).float(), pixels.to(ctx.device))
 
-    def decode_audio(self, job: Job, audio: Tensor) -> Tensor | None:
-        if not _takes_over(job):
+    def decode_audio(self, ctx: WorkerContext, audio: Tensor) -> Tensor | None:
+        if not _takes_over(ctx):
             return None
         from .audio import load_audio_decoder
 
-        decoder = load_audio_decoder(self._folder / "stable-audio-open-1.0").to(job.device, torch.float32)
-        return decoder(audio.to(job.device).transpose(1, 2))[0]
+        decoder = load_audio_decoder(self._folder / "stable-audio-open-1.0").to(ctx.device, torch.float32)
+        return decoder(audio.to(ctx.device).transpose(1, 2))[0]
 
-    def decode_video(self, job: Job, video: Tensor) -> None:
+    def decode_video(self, ctx: WorkerContext, video: Tensor) -> None:
         """Emits the kept frames of each window, from whichever rank decoded it."""
-        dtype, decoder = compute_dtype(job.device), load_turbo(self._folder / "turbo_vae")
-        job.make_room(decoder_footprint(decoder.config, grid_of(video), job.device).working)
+        dtype, decoder = compute_dtype(ctx.device), load_turbo(self._folder / "turbo_vae")
+        ctx.make_room(decoder_footprint(decoder.config, grid_of(video), ctx.device).working)
         last = video.shape[2] - 1
         windows = plan_windows(decoder.config, last + 1)
 
         def decode(index: int) -> Tensor:
             window = windows[index]
-            latent = unwhiten(video[:, :, [min(frame, last) for frame in window.latents]]).to(job.device, dtype)
-            return decoder.to(job.device, dtype)(latent, first_window=index == 0)[:, :, window.keep]
+            latent = unwhiten(video[:, :, [min(frame, last) for frame in window.latents]]).to(ctx.device, dtype)
+            return decoder.to(ctx.device, dtype)(latent, first_window=index == 0)[:, :, window.keep]
 
-        run_tiles(job, [len(window.latents) for window in windows], decode)
+        run_tiles(ctx, [len(window.latents) for window in windows], decode)
 
 
-def _takes_over(job: Job) -> bool:
+def _takes_over(ctx: WorkerContext) -> bool:
     """Work that is not split falls to rank 0, whose other models make room for it."""
-    job.idle = job.group.rank != 0
-    if not job.idle:
-        job.make_room(ENCODER_BYTES)
-    return not job.idle
+    ctx.idle = ctx.group.rank != 0
+    if not ctx.idle:
+        ctx.make_room(ENCODER_BYTES)
+    return not ctx.idle

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from ...parallel.layout import Layout
-from ...parallel.planner import Machine, Workload, estimate
+from ...parallel.planner import Topology, Workload, estimate
 from .config import PreviewConfig, RefinerConfig
 from .experts import heads_of, share_experts
 from .latents import Grid
@@ -48,7 +48,7 @@ def step_cost(work: Workload, layout: Layout, experts: PreviewConfig | None = No
     """One call under `layout`. Give the preview's config as `experts` when `work` is the preview's."""
     scores = 4 * (work.keys or work.tokens) * work.heads * work.head_dim
     flops = work.blocks * work.batch * work.tokens * (work.token_flops + scores)
-    attention = estimate(layout, work, Machine(1.0, 1.0, 0.0, ("",) * layout.workers)).bytes_sent
+    attention = estimate(layout, work, Topology(1.0, 1.0, 0.0, ("",) * layout.workers)).bytes_sent
     return StepCost(flops, attention, _expert_bytes(experts, work, layout.workers) if experts else 0.0)
 
 

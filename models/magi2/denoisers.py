@@ -13,7 +13,7 @@ from ...parallel.layout import Layout, Mesh
 from ...parallel.planner import Workload
 from ...parallel.weights.checkpoint import assign_weights, check_tensors, map_shards
 from ...parallel.weights.inventory import ModelWeights
-from ...workers.worker.context import Job
+from ...workers.worker.context import WorkerContext
 from ..adapter import ModelAdapter
 from .config import PreviewConfig, RefinerConfig, read_config
 from .costs import preview_workload, refiner_workload
@@ -41,18 +41,18 @@ class RefinerInputs(TypedDict):
 class PreviewAdapter(ModelAdapter[PreviewInputs, Passes]):
     """Only this rank's rows of the expert tensors are ever touched, so only they are read from the disk."""
 
-    def __init__(self, job: Job, source: FileRef) -> None:
-        folder, dtype = job.locate(source), compute_dtype(job.device)
-        require_grouped_products(job.device, dtype)
-        self._config, self._device = read_config(folder).preview, job.device
-        share = share_experts(self._config, job.group.size)[job.group.rank]
+    def __init__(self, ctx: WorkerContext, source: FileRef) -> None:
+        folder, dtype = ctx.locate(source), compute_dtype(ctx.device)
+        require_grouped_products(ctx.device, dtype)
+        self._config, self._device = read_config(folder).preview, ctx.device
+        share = share_experts(self._config, ctx.group.size)[ctx.group.rank]
         with torch.device("meta"):
             self.model = Preview(self._config, dtype, share)
         tensors = map_transformer(folder, self._config)
         own = {name: tensor[share.start : share.stop] for name, tensor in tensors.items() if is_expert_weight(name)}
         self.weights = _with_weights(self.model, tensors | own, folder)
 
-    def workload(self, job: Job, inputs: PreviewInputs) -> Workload:
+    def workload(self, ctx: WorkerContext, inputs: PreviewInputs) -> Workload:
         lengths = _branch_lengths(inputs)
         return preview_workload(self._config, max(lengths), len(lengths), self.model.dtype.itemsize)
 
@@ -60,21 +60,21 @@ class PreviewAdapter(ModelAdapter[PreviewInputs, Passes]):
         lengths = _branch_lengths(inputs)
         return preview_footprint(self._config, len(lengths) * max(lengths), layout, self._device).working
 
-    def run_shard(self, job: Job, inputs: PreviewInputs, mesh: Mesh) -> Passes:
+    def run_shard(self, ctx: WorkerContext, inputs: PreviewInputs, mesh: Mesh) -> Passes:
         samples = preview_samples(inputs["video"], inputs["audio"], inputs["conditioning"])
-        return [run_preview(self.model, samples, inputs["timestep"], job.group, mesh, job.kernels)]
+        return [run_preview(self.model, samples, inputs["timestep"], ctx.group, mesh, ctx.kernels)]
 
 
 class RefinerAdapter(ModelAdapter[RefinerInputs, Passes]):
-    def __init__(self, job: Job, source: FileRef) -> None:
-        folder = job.locate(source)
-        self._config, self._device = read_config(folder).refiner, job.device
+    def __init__(self, ctx: WorkerContext, source: FileRef) -> None:
+        folder = ctx.locate(source)
+        self._config, self._device = read_config(folder).refiner, ctx.device
         with torch.device("meta"):
-            self.model = Refiner(self._config, compute_dtype(job.device))
+            self.model = Refiner(self._config, compute_dtype(ctx.device))
         self.weights = _with_weights(self.model, map_transformer(folder, self._config), folder)
 
-    def workload(self, job: Job, inputs: RefinerInputs) -> Workload:
-        grid, element_size = grid_of(inputs["video"]), compute_dtype(job.device).itemsize
+    def workload(self, ctx: WorkerContext, inputs: RefinerInputs) -> Workload:
+        grid, element_size = grid_of(inputs["video"]), compute_dtype(ctx.device).itemsize
         return refiner_workload(self._config, grid, _other_tokens(inputs), len(inputs["texts"]), element_size)
 
     def activation_bytes(self, inputs: RefinerInputs, layout: Layout) -> int:
@@ -85,8 +85,8 @@ class RefinerAdapter(ModelAdapter[RefinerInputs, Passes]):
     def num_passes(self, inputs: RefinerInputs, layout: Layout) -> int:
         return math.ceil(len(inputs["texts"]) / layout.batch)
 
-    def run_shard(self, job: Job, inputs: RefinerInputs, mesh: Mesh) -> Passes:
-        return run_refiner(self.model, inputs["video"], inputs["audio"], inputs["texts"], mesh, job.kernels)
+    def run_shard(self, ctx: WorkerContext, inputs: RefinerInputs, mesh: Mesh) -> Passes:
+        return run_refiner(self.model, inputs["video"], inputs["audio"], inputs["texts"], mesh, ctx.kernels)
 
 
 def map_transformer(folder: Path, config: PreviewConfig | RefinerConfig) -> dict[str, Tensor]:

@@ -16,7 +16,7 @@ from PIL import Image
 from torch import Tensor
 
 from ...parallel.files import FileRef
-from ...workers.caller.config import Placement
+from ...workers.caller.config import ParallelConfig
 from ..pipeline import Latents, Progress, Prompt, Settings, Tier, Video, no_progress
 from .audio import SAMPLE_RATE, load_audio_decoder, resample
 from .budget import check_decoder, check_transformer
@@ -54,11 +54,11 @@ class Magi2Pipeline:
         load_image_encoder(path / "vae")
         require_tokenizer(path / "text_encoder")
         load_text_model(path / "text_encoder", self._config.preview.text_channels)
-        self._workers = Workers(folder, self._config, Placement("0" if torch.cuda.is_available() else "cpu:1"))
+        self._workers = Workers(folder, self._config, ParallelConfig("0" if torch.cuda.is_available() else "cpu:1"))
 
-    def on(self, placement: Placement) -> Magi2Pipeline:
+    def on(self, parallel_config: ParallelConfig) -> Magi2Pipeline:
         placed = copy.copy(self)
-        placed._workers = Workers(self._folder, self._config, placement)
+        placed._workers = Workers(self._folder, self._config, parallel_config)
         return placed
 
     def check(self, settings: Settings, refine: Settings | None = None, decoder: str = "auto") -> None:

@@ -8,8 +8,8 @@ import torch
 
 from ...parallel import memory
 from ...parallel.layout import Layout
-from ...parallel.planner import Machine, Workload, choose_layout
-from ...workers.worker.context import Job
+from ...parallel.planner import Topology, Workload, choose_layout
+from ...workers.worker.context import WorkerContext
 from .config import PreviewConfig, RefinerConfig
 from .costs import preview_workload, refiner_workload
 from .footprint import Footprint, compute_dtype, preview_footprint, refiner_footprint
@@ -25,7 +25,7 @@ class Site:
 
     device: torch.device
     capacity: int
-    machine: Machine
+    topology: Topology
     weights: str = "auto"
     layout: str = "auto"
 
@@ -38,9 +38,9 @@ class Plan:
     for_memory: bool = False  # the fastest layout was passed over, as it would not fit
 
 
-def capacity_of(job: Job) -> int:
+def capacity_of(ctx: WorkerContext) -> int:
     """The device's whole memory counts, because other models leave it when asked."""
-    return memory.total_bytes(job.device) // job.sharers
+    return memory.total_bytes(ctx.device) // ctx.sharers
 
 
 def plan_call(config: PreviewConfig | RefinerConfig, grid: Grid, other_tokens: Sequence[int], site: Site) -> Plan:
@@ -50,13 +50,13 @@ def plan_call(config: PreviewConfig | RefinerConfig, grid: Grid, other_tokens: S
     def plan(wish: str) -> Plan:
         if isinstance(config, PreviewConfig):
             work = preview_workload(config, math.prod(grid) + longest, branches, size)
-            layout, _ = choose_layout(wish, work, site.machine)
+            layout, _ = choose_layout(wish, work, site.topology)
             return Plan(work, layout, preview_footprint(config, branches * work.tokens, layout, site.device))
         work = refiner_workload(config, grid, longest, branches, size)
-        layout, _ = choose_layout(wish, work, site.machine)
+        layout, _ = choose_layout(wish, work, site.topology)
         # Ranks that the layout leaves idle still hold their shards.
         footprint = refiner_footprint(config, grid, longest, layout, site.device)
-        return Plan(work, layout, replace(footprint, ranks=len(site.machine.hosts)))
+        return Plan(work, layout, replace(footprint, ranks=len(site.topology.hosts)))
 
     fastest = plan(site.layout)
     if site.layout == "auto" and fastest.footprint.least(site.weights) > _USABLE * site.capacity:

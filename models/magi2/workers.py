@@ -14,12 +14,12 @@ from ...parallel.files import FileRef
 from ...parallel.layout import Layout
 from ...parallel.memory import gigabytes
 from ...parallel.packet import map_leaves
-from ...parallel.planner import Machine
-from ...workers.caller.config import Placement
+from ...parallel.planner import Topology
+from ...workers.caller.config import ParallelConfig
 from ...workers.caller.input_cache import Reused
-from ...workers.caller.model_handle import Remote
+from ...workers.caller.model_handle import ModelHandle
 from ..decode.tiles import in_order
-from ..handle import RemoteModel
+from ..handle import TransformerHandle
 from .config import Config
 from .footprint import ENCODER_BYTES, decoder_footprint, preview_footprint, refiner_footprint
 from .latents import grid_of
@@ -36,18 +36,18 @@ _GPU = torch.device("cuda")
 
 
 class Workers:
-    def __init__(self, folder: FileRef, config: Config, placement: Placement) -> None:
-        self.placement, self._config = placement, config
-        self.preview = RemoteModel(placement, "models.magi2.denoisers:PreviewAdapter", folder)
-        self.refiner = RemoteModel(placement, "models.magi2.denoisers:RefinerAdapter", folder)
-        self.coders = Remote(placement, "models.magi2.coders:CodersResident", folder, weight_bytes=0)
+    def __init__(self, folder: FileRef, config: Config, parallel_config: ParallelConfig) -> None:
+        self.parallel_config, self._config = parallel_config, config
+        self.preview = TransformerHandle(parallel_config, "models.magi2.denoisers:PreviewAdapter", folder)
+        self.refiner = TransformerHandle(parallel_config, "models.magi2.denoisers:RefinerAdapter", folder)
+        self.coders = ModelHandle(parallel_config, "models.magi2.coders:CodersRunner", folder, weight_bytes=0)
         self._spread = Layout(ulysses=self.preview.size)
 
     def survey(self) -> Site:
         """Starts the workers, and loads nothing."""
         smallest = min(self.coders.call("survey"), key=lambda rank: rank["capacity"])
-        device, machine = torch.device(smallest["device"]), Machine(**smallest["machine"])
-        return Site(device, smallest["capacity"], machine, self.placement.weights, self.placement.layout)
+        device, topology = torch.device(smallest["device"]), Topology(**smallest["machine"])
+        return Site(device, smallest["capacity"], topology, self.parallel_config.weights, self.parallel_config.layout)
 
     def encode_texts(self, texts: Sequence[str]) -> list[dict[str, Any]]:
         encoded = self.coders.call("encode_texts", {"texts": list(texts)}, working_bytes=ENCODER_BYTES)[0]

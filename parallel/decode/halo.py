@@ -29,7 +29,7 @@ class DoesNotFit(RuntimeError):
     """A worker ran out of memory in a decode. The pool and its weights are unharmed."""
 
 
-class Borders:
+class HaloExchange:
     """Every rank of the group must make the same calls, also those that `shares` leaves out."""
 
     def __init__(self, group: Group, check_cancelled: Callable[[], None], layers: Layers, shares: Shares) -> None:

@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from ..planner import Machine
+from ..planner import Topology
 from .layers import Layers
 from .shares import Shares
 
@@ -74,21 +74,21 @@ class Schedule:
         """That one worker holds at a time."""
         return max(extent.cells * each.load for extent, each in zip(self.extents, self.shares, strict=True))
 
-    def seconds(self, layers: Layers, footprint: Footprint, machine: Machine) -> float:
+    def seconds(self, layers: Layers, footprint: Footprint, topology: Topology) -> float:
         """Only windows are counted, at the device's full speed. So a doubtful case goes to fewer workers."""
-        afar = [host != machine.hosts[0] for host in machine.hosts[: self.workers]]
-        speed, latency = _link(machine, self.workers)
+        afar = [host != topology.hosts[0] for host in topology.hosts[: self.workers]]
+        speed, latency = _link(topology, self.workers)
         per_frame: dict[tuple[int, int], float] = {}
         busy, cells_from_afar = [0.0] * self.workers, 0.0
         for extent, each, owner in zip(self.extents, self.shares, self.owners, strict=True):
             if extent.size not in per_frame:
                 flops, values = _busiest(layers, each)
-                per_frame[extent.size] = flops / machine.flops + values * footprint.element_size / speed
+                per_frame[extent.size] = flops / topology.flops + values * footprint.element_size / speed
             busy[owner] += extent.frames * per_frame[extent.size]
             if each.count > 1:  # a roll call and an exchange at each window
                 busy[owner] += len(layers.mixers) * (2 * latency + _EXCHANGE_SECONDS)
             cells_from_afar += extent.cells * sum(afar[owner : owner + each.count]) / each.count
-        return max(busy) + cells_from_afar * footprint.output_bytes / machine.host_bandwidth
+        return max(busy) + cells_from_afar * footprint.output_bytes / topology.host_bandwidth
 
 
 def all_workers(layers: Layers, extents: Sequence[Extent], num_workers: int) -> Schedule:
@@ -103,9 +103,9 @@ def all_workers(layers: Layers, extents: Sequence[Extent], num_workers: int) -> 
     return shared if load < busiest * _MARGIN else dealt
 
 
-def fastest(layers: Layers, extents: Sequence[Extent], footprint: Footprint, machine: Machine, room: int) -> Schedule:
-    """The quickest schedule on `machine`, of those that need no more than `room` bytes of a worker."""
-    everyone, local = len(machine.hosts), machine.hosts.count(machine.hosts[0])
+def fastest(layers: Layers, extents: Sequence[Extent], footprint: Footprint, topology: Topology, room: int) -> Schedule:
+    """The quickest schedule on `topology`, of those that need no more than `room` bytes of a worker."""
+    everyone, local = len(topology.hosts), topology.hosts.count(topology.hosts[0])
     counts = sorted({1, local, everyone, *(2**power for power in range(everyone.bit_length()))})
     options = [Schedule.dealt(layers, extents, count) for count in counts]
     sharers = layers.most_sharers(everyone)
@@ -113,27 +113,27 @@ def fastest(layers: Layers, extents: Sequence[Extent], footprint: Footprint, mac
     # Slow is better than out of memory. If nothing promises to fit, the smallest has the best chance.
     most_cells = max(room / footprint.working_bytes, min(option.most_cells for option in options))
     best, *others = (option for option in options if option.most_cells <= most_cells)
-    best_seconds = best.seconds(layers, footprint, machine)
+    best_seconds = best.seconds(layers, footprint, topology)
     for option in others:
-        seconds = option.seconds(layers, footprint, machine)
+        seconds = option.seconds(layers, footprint, topology)
         if seconds < best_seconds * _MARGIN:
             best, best_seconds = option, seconds
     return best
 
 
-def worth_gathering(layers: Layers, shared: Schedule, footprint: Footprint, machine: Machine) -> bool:
+def worth_gathering(layers: Layers, shared: Schedule, footprint: Footprint, topology: Topology) -> bool:
     """Where every worker needs the whole output: whether sharing and gathering beats each computing it all."""
     # Here the doubt goes the other way: all workers are in use anyway, and repeating work makes it serial.
-    machine = replace(machine, flops=machine.flops * _LEAST_EFFICIENCY)
+    topology = replace(topology, flops=topology.flops * _LEAST_EFFICIENCY)
     sent = sum(extent.cells for extent in shared.extents) * footprint.output_bytes * (1 - 1 / shared.workers)
-    alone = Schedule.dealt(layers, shared.extents, 1).seconds(layers, footprint, machine)
-    return shared.seconds(layers, footprint, machine) + sent / _link(machine, shared.workers)[0] < alone
+    alone = Schedule.dealt(layers, shared.extents, 1).seconds(layers, footprint, topology)
+    return shared.seconds(layers, footprint, topology) + sent / _link(topology, shared.workers)[0] < alone
 
 
-def _link(machine: Machine, workers: int) -> tuple[float, float]:
+def _link(topology: Topology, workers: int) -> tuple[float, float]:
     """Bandwidth and latency among the first so many ranks."""
-    crosses = len(set(machine.hosts[:workers])) > 1
-    return (machine.host_bandwidth, machine.host_latency) if crosses else (machine.bandwidth, machine.latency)
+    crosses = len(set(topology.hosts[:workers])) > 1
+    return (topology.host_bandwidth, topology.host_latency) if crosses else (topology.bandwidth, topology.latency)
 
 
 def _busiest(layers: Layers, shares: Shares) -> tuple[float, float]:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ..planner import Machine
+from ..planner import Topology
 
 WEIGHT_MODES = ("auto", "replicate", "shard", "stream")
 
@@ -37,12 +37,12 @@ class WeightPlan:
     shortage: Shortage | None = None  # if set, the call does not fit
 
 
-def plan_weights(mode: str, budgets: Sequence[Budget], workers: int, working: int, machine: Machine) -> WeightPlan:
+def plan_weights(mode: str, budgets: Sequence[Budget], workers: int, working: int, topology: Topology) -> WeightPlan:
     """For a layout that uses the first `workers` ranks, each with `working` bytes of activations."""
     size = len(budgets)
-    sharded = _sharded_bytes(mode, budgets, workers, working, machine)
+    sharded = _sharded_bytes(mode, budgets, workers, working, topology)
     gathered = sharded * (size - 1) / size
-    gather_seconds = gathered / _peer_rate(machine)
+    gather_seconds = gathered / _peer_rate(topology)
     slowest = gather_seconds
     for rank, budget in enumerate(budgets):
         if rank >= workers and not sharded:
@@ -54,16 +54,16 @@ def plan_weights(mode: str, budgets: Sequence[Budget], workers: int, working: in
         missing = budget.blocks if mode == "stream" else budget.whole - gathered + activations - budget.free
         if missing > 0 and rank < workers and budget.blocks:
             uploaded = min(missing / budget.blocks, 1.0) * budget.uploads
-            slowest = max(slowest, gather_seconds + uploaded / machine.upload_rate(rank))
+            slowest = max(slowest, gather_seconds + uploaded / topology.upload_rate(rank))
     return WeightPlan(sharded, slowest)
 
 
-def _sharded_bytes(mode: str, budgets: Sequence[Budget], workers: int, working: int, machine: Machine) -> int:
+def _sharded_bytes(mode: str, budgets: Sequence[Budget], workers: int, working: int, topology: Topology) -> int:
     """Freeing a byte costs one byte's transfer per pass, from peers or from the host. So the faster source wins."""
     size, first = len(budgets), budgets[0]
     if mode == "shard":
         return first.shardable
-    peers_are_faster = all(_peer_rate(machine) > machine.upload_rate(rank) for rank in range(size))
+    peers_are_faster = all(_peer_rate(topology) > topology.upload_rate(rank) for rank in range(size))
     if mode != "auto" or workers < size or not first.num_blocks or not peers_are_faster:
         return 0
     # A sharded byte frees the other ranks' parts of it, less its share of the two blocks in transit.
@@ -75,5 +75,5 @@ def _sharded_bytes(mode: str, budgets: Sequence[Budget], workers: int, working: 
     return int(max(0, min(first.shardable, shortfall / freed_per_byte, room * size)))
 
 
-def _peer_rate(machine: Machine) -> float:
-    return min(machine.bandwidth, machine.host_bandwidth)
+def _peer_rate(topology: Topology) -> float:
+    return min(topology.bandwidth, topology.host_bandwidth)

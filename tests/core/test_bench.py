@@ -11,13 +11,15 @@ from splitreel.benchmarks import report
 from splitreel.benchmarks.harness import Contender, Settings, race
 from splitreel.cli import bench
 from splitreel.cli.main import main
-from splitreel.workers.caller.model_handle import Remote
+from splitreel.workers.caller.model_handle import ModelHandle
 
 
 @pytest.fixture(scope="module")
 def rows(workers):
-    remote, value = Remote(workers(2), "plugins.core.residents:Probe", {}), torch.ones(250)
-    twice = Contender("workers", lambda: [remote.call("total", {"value": value})[0] for _ in "ab"][1], remote.placement)
+    handle, value = ModelHandle(workers(2), "plugins.core.runners:Probe", {}), torch.ones(250)
+    twice = Contender(
+        "workers", lambda: [handle.call("total", {"value": value})[0] for _ in "ab"][1], handle.parallel_config
+    )
     return race(Settings("cpu:2", repeats=2), "sums", Contender("alone", lambda: 2 * value + 1.5), twice)
 
 

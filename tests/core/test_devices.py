@@ -5,7 +5,7 @@ import json
 import pytest
 
 from splitreel.workers.caller.clusters import read_cluster
-from splitreel.workers.caller.config import Placement
+from splitreel.workers.caller.config import ParallelConfig
 from splitreel.workers.caller.devices import cluster_name, parse_devices
 
 HOME = {"address": "10.0.0.1", "hosts": {"Attic": 2}}
@@ -49,7 +49,7 @@ def test_bad_devices(text, message):
 @pytest.mark.parametrize("option", ["weights", "layout", "kernel"])
 def test_an_unknown_option_lists_the_known_ones(option):
     with pytest.raises(ValueError, match=r'"fastest" is not known. Use .*auto'):
-        Placement("cpu:1", **{option: "fastest"})
+        ParallelConfig("cpu:1", **{option: "fastest"})
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -99,4 +99,4 @@ def test_devices_cannot_supply_an_address(tmp_path, monkeypatch):
     (tmp_path / "clusters.json").write_text(settings())
     monkeypatch.setenv("SPLITREEL_CLUSTERS", str(tmp_path / "clusters.json"))
     with pytest.raises(ValueError, match="There is no cluster"):
-        Placement("cluster:10.0.0.1:29650")
+        ParallelConfig("cluster:10.0.0.1:29650")

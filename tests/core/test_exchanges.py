@@ -5,7 +5,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from splitreel.workers.caller.model_handle import Remote
+from splitreel.workers.caller.model_handle import ModelHandle
 
 SEEDED = settings(max_examples=40, derandomize=True, deadline=None, database=None)
 LAYOUTS = [
@@ -42,7 +42,7 @@ def draw_qkv(queries, keys, heads, seed, batch=2):
 
 @pytest.fixture
 def attention(workers):
-    return lambda count, kernel="auto": Remote(workers(count, kernel=kernel), "plugins.core.residents:Attention", {})
+    return lambda count, kernel="auto": ModelHandle(workers(count, kernel=kernel), "plugins.core.runners:Attention", {})
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -94,10 +94,10 @@ def test_bfloat16(attention, layout):
 
 def test_ulysses_takes_two_collectives_and_the_bytes_of_the_formula(attention):
     q, k, v = draw_qkv(32, 32, (8, 4), 0, batch=1)
-    remote = attention(4)
-    remote.call("self_attention", {"layout": "ulysses=4", "q": q, "k": k, "v": v})
+    handle = attention(4)
+    handle.call("self_attention", {"layout": "ulysses=4", "q": q, "k": k, "v": v})
     one_head = 8 * 8 * 4  # a rank's tokens x channels x bytes
-    for cost in remote.costs:
+    for cost in handle.costs:
         assert cost["collectives"] == {"ulysses_in": 1, "ulysses_out": 1, "gather": 1}
         assert cost["bytes_sent"]["ulysses_in"] == 3 * (2 + 1 + 1) * one_head
         assert cost["bytes_sent"]["ulysses_out"] == 3 * 2 * one_head

@@ -10,10 +10,10 @@ import torch
 import torch.nn.functional as F
 from core.toy import ADAPTER, WIDTH, Toy, ToyAdapter
 
-from splitreel.models.handle import RemoteModel
+from splitreel.models.handle import TransformerHandle
 from splitreel.workers.caller import executors
-from splitreel.workers.caller.config import Placement
-from splitreel.workers.caller.model_handle import Remote
+from splitreel.workers.caller.config import ParallelConfig
+from splitreel.workers.caller.model_handle import ModelHandle
 from support import rigs
 
 X = torch.randn(2, 37, WIDTH, generator=torch.Generator().manual_seed(0))
@@ -26,7 +26,7 @@ def devices(request, workers):
     if request.param == "0,1" and torch.cuda.device_count() < 2:
         pytest.skip("NCCL needs two GPUs")
     on_cpu = request.param == "cpu:2"
-    with rigs.rigged(workers(2), copies=True) if on_cpu else executors.running(Placement(request.param)):
+    with rigs.rigged(workers(2), copies=True) if on_cpu else executors.running(ParallelConfig(request.param)):
         yield request.param
 
 
@@ -36,7 +36,7 @@ def check_toy(model):
 
 
 def test_the_backend_suits_the_devices(devices):
-    link = executors.crew_for(Placement(devices).team()).status()["link"]
+    link = executors.executor_for(ParallelConfig(devices).device_set()).status()["link"]
     on_nccl = devices == "0,1" and torch.distributed.is_nccl_available()
     assert link == ("nccl" if on_nccl else "gloo" if devices == "cpu:2" else "gloo, staged through host memory")
 
@@ -45,32 +45,32 @@ def test_the_backend_suits_the_devices(devices):
 @pytest.mark.parametrize(("dtype", "limit"), [(torch.float32, 2e-3), (torch.bfloat16, 3e-2)])
 def test_exchanges_equal_plain_attention(devices, layout, dtype, limit):
     q, k, v = torch.randn(3, 2, 331, 7, 64, generator=torch.Generator().manual_seed(0)).to(dtype)
-    remote = Remote(Placement(devices), "plugins.core.residents:Attention", {})
-    got = remote.call("self_attention", {"layout": layout, "q": q, "k": k, "v": v})[1]
+    handle = ModelHandle(ParallelConfig(devices), "plugins.core.runners:Attention", {})
+    got = handle.call("self_attention", {"layout": layout, "q": q, "k": k, "v": v})[1]
     expected = F.scaled_dot_product_attention(*(t.transpose(1, 2).float() for t in (q, k, v))).transpose(1, 2)
     torch.testing.assert_close(got.float(), expected, atol=limit, rtol=0)
 
 
 @pytest.mark.parametrize("weights", ["auto", "shard", "stream"])
 def test_weights_reach_the_device_survive_a_cancel_and_leave_when_asked(devices, weights):
-    model = RemoteModel(Placement(devices, weights, "ulysses"), ADAPTER, None)
+    model = TransformerHandle(ParallelConfig(devices, weights, "ulysses"), ADAPTER, None)
     check_toy(model)
-    starts = model.crew.starts
+    starts = model.executor.starts
     with closing(model.stream("forward", {"inputs": {"x": X, "pause": 0.01}})) as pieces:
         next(pieces)
     check_toy(model)
-    with executors.turn_of(model.crew):
-        model.crew.offload()
+    with executors.turn_of(model.executor):
+        model.executor.offload()
     assert model.call("resident_bytes") == [0, 0]
     check_toy(model)
-    assert model.crew.starts == starts
+    assert model.executor.starts == starts
 
 
 @pytest.mark.gpu
 def test_a_nearly_full_gpu_keeps_what_fits_and_fetches_the_rest():
-    placement = Placement("0")
-    with executors.running(placement):
-        model = RemoteModel(placement, ADAPTER, None, runner="plugins.core.residents:Squeezed")
+    parallel_config = ParallelConfig("0")
+    with executors.running(parallel_config):
+        model = TransformerHandle(parallel_config, ADAPTER, None, runner="plugins.core.runners:Squeezed")
         check_toy(model)
         check_toy(model)
         assert 0 < model.costs[0]["uploaded_bytes"] < sum(weight.nbytes for weight in Toy().parameters())
@@ -79,7 +79,7 @@ def test_a_nearly_full_gpu_keeps_what_fits_and_fetches_the_rest():
 @pytest.mark.gpu
 @pytest.mark.skipif(not torch.distributed.is_nccl_available(), reason="this torch has no NCCL")
 def test_nccl_starts_moves_data_and_shuts_down_in_a_group_of_one():
-    placement = Placement("0")
-    with executors.running(placement):
-        (report,) = Remote(placement, "plugins.core.residents:Transfers", None).call("nccl_with_itself")
+    parallel_config = ParallelConfig("0")
+    with executors.running(parallel_config):
+        (report,) = ModelHandle(parallel_config, "plugins.core.runners:Transfers", None).call("nccl_with_itself")
     assert report == {"names": ["nccl", "nccl"], "intact": True, "waits_left": 0}

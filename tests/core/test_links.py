@@ -8,43 +8,43 @@ import torch
 
 from splitreel.parallel.group import Group
 from splitreel.workers.caller.errors import WorkerError
-from splitreel.workers.caller.model_handle import Remote
+from splitreel.workers.caller.model_handle import ModelHandle
 from support import rigs
 from support.allocator import CountingAllocator, LaggingLink
 
-TRANSFERS = "plugins.core.residents:Transfers"
+TRANSFERS = "plugins.core.runners:Transfers"
 
 
 def test_views_of_one_tensor_that_differ_in_length_are_staged_apart(workers):
-    with rigs.rigged(workers(3), copies=True) as placement:
-        _, first, second = Remote(placement, TRANSFERS, None).call("prefixes", {"lengths": [0, 3, 7]})
+    with rigs.rigged(workers(3), copies=True) as parallel_config:
+        _, first, second = ModelHandle(parallel_config, TRANSFERS, None).call("prefixes", {"lengths": [0, 3, 7]})
     assert (first.tolist(), second.tolist()) == ([0, 1, 2], [0, 1, 2, 3, 4, 5, 6])
 
 
 def test_a_cancel_with_a_staged_transfer_under_way_keeps_the_workers(workers):
-    with rigs.rigged(workers(2), copies=True) as placement:
-        remote = Remote(placement, TRANSFERS, None)
-        starts = remote.crew.starts
-        with closing(remote.stream("overlap_for_ever")) as pieces:
+    with rigs.rigged(workers(2), copies=True) as parallel_config:
+        handle = ModelHandle(parallel_config, TRANSFERS, None)
+        starts = handle.executor.starts
+        with closing(handle.stream("overlap_for_ever")) as pieces:
             next(pieces)
-        assert remote.call("prefixes", {"lengths": [0, 2]})[1].tolist() == [0, 1]
-        assert remote.crew.starts == starts
+        assert handle.call("prefixes", {"lengths": [0, 2]})[1].tolist() == [0, 1]
+        assert handle.executor.starts == starts
 
 
 def test_the_strict_link_exposes_an_early_read_and_an_early_reuse(workers):
-    with rigs.rigged(workers(2), strict=True) as placement:
-        read_early, received = Remote(placement, TRANSFERS, None).call("misbehave")[0]
+    with rigs.rigged(workers(2), strict=True) as parallel_config:
+        read_early, received = ModelHandle(parallel_config, TRANSFERS, None).call("misbehave")[0]
     assert read_early.isnan().all() and received.tolist() == [2.0] * 4
 
 
 def test_a_collective_that_is_stuck_on_the_gpus_stream_is_reported_at_the_link_deadline(workers, monkeypatch):
-    remote = Remote(workers(2), TRANSFERS, None)
-    remote.call("prefixes", {"lengths": [0, 1]})
-    monkeypatch.setattr(remote.crew.pool.deadlines, "link", 2)
-    monkeypatch.setattr(remote.crew.pool.deadlines, "progress", 30)
+    handle = ModelHandle(workers(2), TRANSFERS, None)
+    handle.call("prefixes", {"lengths": [0, 1]})
+    monkeypatch.setattr(handle.executor.pool.deadlines, "link", 2)
+    monkeypatch.setattr(handle.executor.pool.deadlines, "progress", 30)
     start = time.monotonic()
     with pytest.raises(WorkerError, match="waited 2 s for data that never came"):
-        remote.call("stick_on_the_stream")
+        handle.call("stick_on_the_stream")
     assert time.monotonic() - start < 30
 
 

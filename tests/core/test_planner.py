@@ -7,15 +7,15 @@ import pytest
 from splitreel.benchmarks import projection
 from splitreel.models.ltx_costs import ltx_workload
 from splitreel.parallel.layout import LAYOUT_NAMES, Layout
-from splitreel.parallel.planner import Machine, choose_layout
+from splitreel.parallel.planner import Topology, choose_layout
 
 SIZES = {"heads": 8, "head_dim": 16, "blocks": 2, "text_tokens": 128, "audio_width": 64, "audio_tokens": 126}
 LONG, SHORT = (ltx_workload(1, tokens, **SIZES, element_size=4) for tokens in (12288, 32))
-FAST = Machine(5e10, 2e9, 1e-4, ("main",) * 2)
+FAST = Topology(5e10, 2e9, 1e-4, ("main",) * 2)
 
 
-def auto(work, machine):
-    return choose_layout("auto", work, machine)[0]
+def auto(work, topology):
+    return choose_layout("auto", work, topology)[0]
 
 
 def test_a_long_call_gets_every_worker_and_a_short_one_only_one():
@@ -36,7 +36,7 @@ def test_two_guidance_branches_get_a_worker_each_on_any_link():
 
 
 def test_ulysses_stays_inside_a_host():
-    hosts = Machine(5e10, 2e9, 1e-4, ("main", "main", "attic", "attic"), 1e8, 3e-4)
+    hosts = Topology(5e10, 2e9, 1e-4, ("main", "main", "attic", "attic"), 1e8, 3e-4)
     assert (auto(LONG, hosts).ring, auto(LONG, hosts).ulysses) in [(2, 2), (4, 1)]
     assert auto(replace(LONG, batch=2), hosts).batch == 2
     assert auto(LONG, replace(hosts, hosts=("main", "attic", "attic"), host_bandwidth=2e9)).ring == 3

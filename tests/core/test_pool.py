@@ -13,46 +13,46 @@ import torch
 from splitreel.parallel.channel import Channel
 from splitreel.parallel.packet import NotPlainData
 from splitreel.workers.caller.errors import WorkerError
-from splitreel.workers.caller.input_cache import Ledger, Reused
-from splitreel.workers.caller.model_handle import Remote
-from splitreel.workers.worker.context import Job
-from splitreel.workers.worker.model_cache import Shelf
+from splitreel.workers.caller.input_cache import InputCache, Reused
+from splitreel.workers.caller.model_handle import ModelHandle
+from splitreel.workers.worker.context import WorkerContext
+from splitreel.workers.worker.model_cache import ModelCache
 
-PROBE = "plugins.core.residents:Probe"
+PROBE = "plugins.core.runners:Probe"
 
 
 def test_tensors_and_plain_data_come_back_as_they_went(workers):
     tensors = [torch.randn(300, 300).T, torch.tensor(3), torch.zeros(0, 2), torch.randn(3).to(torch.float8_e4m3fn)]
     plain = {1: (None, 2.5), "tensor": frozenset([1]), "s": [torch.Size([2]), torch.bfloat16, range(3), "é"]}
-    for got_tensors, got_plain in Remote(workers(2), PROBE, {}).call("echo", {"value": (tensors, plain)}):
+    for got_tensors, got_plain in ModelHandle(workers(2), PROBE, {}).call("echo", {"value": (tensors, plain)}):
         assert got_plain == plain
         torch.testing.assert_close(got_tensors, tensors, atol=0, rtol=0)
 
 
 def test_code_does_not_cross(workers):
     with pytest.raises(NotPlainData, match="len is not a tensor or plain data"):
-        Remote(workers(2), PROBE, {}).call("echo", {"value": len})
+        ModelHandle(workers(2), PROBE, {}).call("echo", {"value": len})
     with pytest.raises(WorkerError, match="is not a model that workers can hold"):
-        Remote(workers(2), "workers.worker.cancel:Gate", {}).call("hold")
+        ModelHandle(workers(2), "workers.worker.cancel:CancelToken", {}).call("hold")
 
 
 def test_each_further_host_has_a_link_of_its_own(workers):
     hosts = ("main", "attic", "attic", "shed")
-    links, *others = Remote(workers(4), PROBE, {}).call("host_links", {"hosts": hosts, "slow": "shed"})
+    links, *others = ModelHandle(workers(4), PROBE, {}).call("host_links", {"hosts": hosts, "slow": "shed"})
     assert list(links) == ["attic", "shed"] and others == [links] * 3
     assert links["shed"] < links["attic"]
 
 
 def test_libraries_are_kept_from_the_collector_and_models_are_not(monkeypatch, request):
     request.addfinalizer(gc.unfreeze)
-    shelf, job, factory = Shelf(torch.device("cpu")), Job.alone(), "workers.worker.context:Resident"
-    model = shelf.get("first", job, factory, None)
+    cache, ctx, factory = ModelCache(torch.device("cpu")), WorkerContext.alone(), "workers.worker.context:ModelRunner"
+    model = cache.get("first", ctx, factory, None)
     assert gc.get_freeze_count() > 0
     model.cycle, alive = model, weakref.ref(model)
     del model
     monkeypatch.setitem(sys.modules, "a_library_of_the_second_model", sys)
-    shelf.get("second", job, factory, None)
-    shelf.drop(["first"])
+    cache.get("second", ctx, factory, None)
+    cache.drop(["first"])
     assert alive() is None
 
 
@@ -66,39 +66,39 @@ def test_a_pickle_is_not_a_message():
 
 
 def test_conditioning_crosses_once_and_again_when_it_changes(workers):
-    ledger, text = Ledger(), torch.randn(5)
-    assert [len(ledger.prepare({"text": Reused(t)})["new"]) for t in (text, text.clone(), text + 1, text)] == [
+    input_cache, text = InputCache(), torch.randn(5)
+    assert [len(input_cache.prepare({"text": Reused(t)})["new"]) for t in (text, text.clone(), text + 1, text)] == [
         1,
         0,
         1,
         0,
     ]
-    remote = Remote(workers(2), PROBE, {})
+    handle = ModelHandle(workers(2), PROBE, {})
     for value in [*torch.randn(20, 3)] * 2:  # more than the workers keep
-        assert torch.equal(remote.call("echo", {"value": Reused(value)})[1], value)
+        assert torch.equal(handle.call("echo", {"value": Reused(value)})[1], value)
 
 
 def test_a_pool_listens_on_loopback_alone(workers):
-    pool = Remote(workers(2), PROBE, {})
+    pool = ModelHandle(workers(2), PROBE, {})
     processes = [psutil.Process(), *(psutil.Process(each["pid"]) for each in pool.call("identity"))]
     listening = [c for p in processes for c in p.net_connections() if c.status == psutil.CONN_LISTEN]
     assert {connection.laddr.ip for connection in listening} == {"127.0.0.1"}
 
 
 def test_a_model_that_nobody_uses_leaves_when_the_next_arrives(workers):
-    kept, dropped = (Remote(workers(2), PROBE, {"name": name}) for name in ("kept", "dropped"))
-    births = [remote.call("identity")[0]["born"] for remote in (kept, dropped)]
+    kept, dropped = (ModelHandle(workers(2), PROBE, {"name": name}) for name in ("kept", "dropped"))
+    births = [handle.call("identity")[0]["born"] for handle in (kept, dropped)]
     del dropped
-    Remote(workers(2), PROBE, {"name": "next"}).call("identity")
+    ModelHandle(workers(2), PROBE, {"name": "next"}).call("identity")
     assert kept.call("identity")[0]["born"] == births[0]
-    assert Remote(workers(2), PROBE, {"name": "dropped"}).call("identity")[0]["born"] != births[1]
+    assert ModelHandle(workers(2), PROBE, {"name": "dropped"}).call("identity")[0]["born"] != births[1]
 
 
 def test_the_caller_learns_when_one_worker_offloads_a_model_for_another(workers):
-    first, second = (Remote(workers(2), PROBE, {"name": name}) for name in ("first", "second"))
+    first, second = (ModelHandle(workers(2), PROBE, {"name": name}) for name in ("first", "second"))
     first.call("identity")
-    assert first.crew.missing_bytes(first._key, None) == 0
+    assert first.executor.missing_bytes(first._key, None) == 0
     second.call("crowd_out", {"ranks": [1]})
-    assert first.crew.missing_bytes(first._key, None) == 100
+    assert first.executor.missing_bytes(first._key, None) == 100
     assert [worker["offloads"] for worker in first.call("identity")] == [0, 1]
-    assert first.crew.missing_bytes(first._key, None) == 0
+    assert first.executor.missing_bytes(first._key, None) == 0

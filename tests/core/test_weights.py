@@ -6,7 +6,7 @@ import pytest
 import torch
 from core.toy import ADAPTER, BLOCKS, WIDTH, Toy, ToyAdapter
 
-from splitreel.models.handle import RemoteModel
+from splitreel.models.handle import TransformerHandle
 from splitreel.parallel.group import Group
 from splitreel.parallel.weights.inventory import ModelWeights, Patch
 from splitreel.parallel.weights.manager import WeightManager
@@ -29,14 +29,14 @@ def toy(workers):
     rigged = []
 
     def build(count, capacity=None, upload_rate=1e12, adapter=ADAPTER, **options):
-        placement = workers(count, **options)
-        rigs.install(placement, strict=True, copies=True, capacity=capacity, upload_rate=upload_rate)
-        rigged.append(placement)
-        return RemoteModel(placement, adapter, None)
+        parallel_config = workers(count, **options)
+        rigs.install(parallel_config, strict=True, copies=True, capacity=capacity, upload_rate=upload_rate)
+        rigged.append(parallel_config)
+        return TransformerHandle(parallel_config, adapter, None)
 
     yield build
-    for placement in rigged:
-        rigs.install(placement)
+    for parallel_config in rigged:
+        rigs.install(parallel_config)
 
 
 def step(model, x=X):
@@ -51,13 +51,13 @@ def step(model, x=X):
 def test_every_mode_gives_the_plain_result_and_survives_a_cancel(toy, weights, layout):
     model = toy(3, capacity=[WHOLE * 3 // 4] * 3, weights=weights, layout=layout)
     step(model)
-    before = model.crew.starts, model.crew.loads
+    before = model.executor.starts, model.executor.loads
     for blocks in (1, 5):
         with closing(model.stream("forward", {"inputs": {"x": X, "pause": 0.01}})) as pieces:
             for _ in range(blocks):
                 next(pieces)
         step(model)
-    assert (model.crew.starts, model.crew.loads) == before
+    assert (model.executor.starts, model.executor.loads) == before
 
 
 @pytest.mark.parametrize(("weights", "share"), [("auto", 1), ("replicate", 1), ("shard", 0.5), ("stream", 0)])
@@ -66,8 +66,8 @@ def test_weights_leave_the_device_when_asked_and_come_back(toy, weights, share):
     for _ in range(2):
         step(model)
         assert model.call("resident_bytes") == [share * BLOCKS * BLOCK + HEAD] * 2
-        with executors.turn_of(model.crew):
-            model.crew.offload()
+        with executors.turn_of(model.executor):
+            model.executor.offload()
         assert model.call("resident_bytes") == [0, 0]
 
 
@@ -78,7 +78,7 @@ def test_each_rank_fetches_only_what_it_cannot_keep(toy, missing):
     step(model)
     (roomy, _), (tight, sent) = step(model)
     assert roomy == sent == 0 and missing <= tight <= missing + 2 * BLOCK
-    assert model.crew.notes["weights"].startswith("partial, the rest fetched from host memory")
+    assert model.executor.notes["weights"].startswith("partial, the rest fetched from host memory")
 
 
 def test_weights_come_from_peers_where_their_link_is_faster_than_the_hosts(toy):
@@ -86,15 +86,15 @@ def test_weights_come_from_peers_where_their_link_is_faster_than_the_hosts(toy):
     step(model)
     for uploaded, sent in step(model):
         assert 2 * BLOCK <= sent + uploaded <= 4 * BLOCK and uploaded < sent / 2
-    assert "from the other workers" in model.crew.notes["weights"]
+    assert "from the other workers" in model.executor.notes["weights"]
 
 
 def test_a_shortage_evicts_only_as_much_as_it_needs(toy):
     model = toy(2, capacity=[2 * WHOLE] * 2)
     step(model)
-    with executors.turn_of(model.crew):
-        model.crew.offload(None, WHOLE + 3 * BLOCK)
-    assert 3 * BLOCK <= model.crew.missing_bytes(model._key, None) / 2 < 3 * BLOCK + MATRIX
+    with executors.turn_of(model.executor):
+        model.executor.offload(None, WHOLE + 3 * BLOCK)
+    assert 3 * BLOCK <= model.executor.missing_bytes(model._key, None) / 2 < 3 * BLOCK + MATRIX
     assert all(3 * BLOCK <= uploaded < 3 * BLOCK + MATRIX for uploaded, _ in step(model))
     assert step(model) == [(0, 0)] * 2
 
@@ -104,31 +104,31 @@ def test_auto_leaves_out_a_worker_that_would_wait_for_its_weights(toy):
     room = WHOLE + 8 * x.nbytes
     model = toy(2, capacity=[room, room], upload_rate=1e4, layout="auto")
     step(model, x)
-    assert model.crew.notes["layout"].startswith("batch=2")
+    assert model.executor.notes["layout"].startswith("batch=2")
     model = toy(2, capacity=[room, 4 * x.nbytes + WHOLE // 2], upload_rate=1e4, layout="auto")
     step(model, x)
-    assert model.crew.notes["layout"].startswith("single") and "moving weights" in model.crew.notes["layout"]
+    assert model.executor.notes["layout"].startswith("single") and "moving weights" in model.executor.notes["layout"]
 
 
 def test_auto_splits_a_small_call_that_one_worker_cannot_hold(toy):
     x = torch.randn(1, 400, WIDTH)
     model = toy(2, capacity=[6 * x.nbytes + 2 * BLOCK] * 2, layout="auto")
     step(model, x)
-    assert "on 2 of 2 workers" in model.crew.notes["layout"]
+    assert "on 2 of 2 workers" in model.executor.notes["layout"]
 
 
 def test_a_job_that_fits_no_way_is_refused_before_any_weight_moves(toy):
     model = toy(2, capacity=[WHOLE, BLOCK])
-    starts = model.crew.starts
+    starts = model.executor.starts
     with pytest.raises(WorkerError, match=r"does not fit: rank 1 needs 0\.7 MB .* has 0\.3 MB free\. You can"):
         step(model)
-    assert model.call("resident_bytes") == [0, 0] and model.crew.starts == starts
+    assert model.call("resident_bytes") == [0, 0] and model.executor.starts == starts
 
 
 def test_after_running_out_of_memory_the_workers_keep_less_and_try_again(toy):
-    model = toy(2, capacity=[2 * WHOLE] * 2, adapter="plugins.core.residents:Greedy")
+    model = toy(2, capacity=[2 * WHOLE] * 2, adapter="plugins.core.runners:Greedy")
     assert all(uploaded >= BLOCKS * BLOCK for uploaded, _ in step(model))
-    assert "ran out" in model.crew.notes["memory"] and not model.crew.last_error
+    assert "ran out" in model.executor.notes["memory"] and not model.executor.last_error
 
 
 class RecordingLink:

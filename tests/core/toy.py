@@ -48,24 +48,24 @@ class Toy(nn.Module):
 class ToyAdapter(ModelAdapter):
     """Inputs are `x` [batch, tokens, WIDTH] and, to leave time for a cancel, a `pause` in each attention."""
 
-    def __init__(self, job, source):
+    def __init__(self, ctx, source):
         self.model = Toy()
         self.weights = ModelWeights(self.model, list(self.model.blocks))
 
-    def workload(self, job, inputs):
+    def workload(self, ctx, inputs):
         batch, tokens, _ = inputs["x"].shape
         return Workload(batch, tokens, HEADS, WIDTH // HEADS, BLOCKS, 10 * WIDTH**2, 4)
 
     def activation_bytes(self, inputs, layout):
         return 8 * inputs["x"].nbytes // layout.workers
 
-    def run_shard(self, job, inputs, mesh):
-        x = inputs["x"].to(job.device)
-        attention, samples = SplitAttention(mesh, x.shape[1], job.kernels), mesh.samples(len(x))
+    def run_shard(self, ctx, inputs, mesh):
+        x = inputs["x"].to(ctx.device)
+        attention, samples = SplitAttention(mesh, x.shape[1], ctx.kernels), mesh.samples(len(x))
 
         def attend(q, k, v):
             if "pause" in inputs:
-                job.emit(None)
+                ctx.emit(None)
                 time.sleep(inputs["pause"])
             return attention(q, k, v)
 

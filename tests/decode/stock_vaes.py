@@ -17,8 +17,8 @@ from splitreel.models.comfyui import loaders, vae_plan
 from splitreel.models.decode.fallback import OVERLAP, plan_tiles
 from splitreel.nodes.vae_proxy import launch_vae
 from splitreel.parallel.hooks import replaced
-from splitreel.workers.caller.config import Placement
-from splitreel.workers.caller.model_handle import Remote
+from splitreel.workers.caller.config import ParallelConfig
+from splitreel.workers.caller.model_handle import ModelHandle
 from support.in_server import difference
 from support.ltx_files import FILES
 
@@ -58,11 +58,11 @@ def load(name, dtype="float32"):
 
 def launched(vae, count, layout="ulysses", **strain):
     """With a layout other than auto, every worker takes part however small the job."""
-    placement = Placement(f"cpu:{count}", layout=layout)
-    proxy = launch_vae(vae, placement)
+    parallel_config = ParallelConfig(f"cpu:{count}", layout=layout)
+    proxy = launch_vae(vae, parallel_config)
     if strain:
         origin = loaders.describe(vae.patcher, "VAE") | {"dtype": vae.vae_dtype, **strain}
-        proxy.remote = Remote(placement, "plugins.decode.strained:Strained", origin)
+        proxy.handle = ModelHandle(parallel_config, "plugins.decode.strained:Strained", origin)
     return proxy
 
 
@@ -87,9 +87,9 @@ def compare(name, shape, counts, tiling=None, dtype="float32", **strain):
     for count in counts:
         proxy = launched(vae, count, **strain)
         video, state = decode(proxy, samples, tiling)
-        facts = {"how": proxy.remote.crew.notes["decode"], "same_generator": torch.equal(state, expected_state)}
-        borders = proxy.remote.costs[0]["collectives"].get("decode_border", 0)
-        results.append(difference(video, expected) | facts | {"borders": borders})
+        facts = {"how": proxy.handle.executor.notes["decode"], "same_generator": torch.equal(state, expected_state)}
+        halos = proxy.handle.costs[0]["collectives"].get("decode_border", 0)
+        results.append(difference(video, expected) | facts | {"borders": halos})
     if dtype != "float32":
         rounding = difference(expected, decode(load(name), samples.to(vae.vae_dtype), tiling)[0])["relative"]
         results = [result | {"rounding": rounding} for result in results]
@@ -103,7 +103,7 @@ def memory_share(name, shape):
     proxy.decode(samples)
     with peak_of_tensors() as alone:
         vae.decode(samples)
-    return max(proxy.remote.results) / alone[0]
+    return max(proxy.handle.results) / alone[0]
 
 
 def arrival_orders(tiling):
@@ -117,12 +117,12 @@ def fall_back(name, shape, limit, tiling):
     vae, samples, warnings = load(name), latent(shape), []
     proxy = launched(vae, 2, limit=limit)
     decode(launched(vae, 2), latent([1, 1, 2, 2]))
-    starts = proxy.remote.crew.starts
+    starts = proxy.handle.executor.starts
     with replaced(logging.getLogger("splitreel"), "warning", lambda text, *values: warnings.append(text % values)):
         video, _ = decode(proxy, samples)
     small = latent([1, 1, 2, 2])
     afterwards = difference(decode(proxy, small)[0], decode(vae, small)[0])["absolute"]
-    facts = {"warnings": warnings, "restarts": proxy.remote.crew.starts - starts, "afterwards": afterwards}
+    facts = {"warnings": warnings, "restarts": proxy.handle.executor.starts - starts, "afterwards": afterwards}
     return difference(video, decode(vae, samples, tiling)[0]) | facts
 
 
@@ -171,13 +171,13 @@ def decoder_noise_settings():
 def offload_and_release():
     vae, samples = load("2.3"), latent([1, 2, 2, 3])
     proxy = launched(vae, 2)
-    crew, first = proxy.remote.crew, decode(proxy, samples)[0]
+    executor, first = proxy.handle.executor, decode(proxy, samples)[0]
     facts = []
-    for event in (lambda: None, crew.offload, comfy.model_management.unload_all_models):
+    for event in (lambda: None, executor.offload, comfy.model_management.unload_all_models):
         event()
-        held, loads = crew.status()["models"] > 0, crew.loads
+        held, loads = executor.status()["models"] > 0, executor.loads
         same = torch.equal(decode(launched(vae, 2), samples)[0], first)
-        facts.append({"held": held, "loads": crew.loads - loads, "same": same})
+        facts.append({"held": held, "loads": executor.loads - loads, "same": same})
     return facts
 
 

@@ -11,23 +11,23 @@ from .peaks import peak_of_tensors
 class Strained(Decoder):
     """Beside the origin, `source` may give a `limit` for rank 1, a `slow_rank`, `chunk_bytes`, and `measure`."""
 
-    def __init__(self, job, source):
-        super().__init__(job, source)
+    def __init__(self, ctx, source):
+        super().__init__(ctx, source)
         self._source = source
 
         def strain(module, arguments):
-            time.sleep(0.05 * (job.group.rank == source.get("slow_rank")))
-            if job.group.rank == 1 and arguments[0].numel() > source.get("limit", 2**60):
+            time.sleep(0.05 * (ctx.group.rank == source.get("slow_rank")))
+            if ctx.group.rank == 1 and arguments[0].numel() > source.get("limit", 2**60):
                 torch.empty(2**60, dtype=torch.uint8)
 
         self.decoder.conv_out.register_forward_pre_hook(strain)
 
-    def decode(self, job, plan):
+    def decode(self, ctx, plan):
         if not self._source.get("measure"):
-            return super().decode(job, plan)
+            return super().decode(ctx, plan)
         with peak_of_tensors() as peak:
-            super().decode(job, plan)
+            super().decode(ctx, plan)
         return peak[0]
 
-    def _chunk_bytes(self, job):
-        return self._source.get("chunk_bytes") or super()._chunk_bytes(job)
+    def _chunk_bytes(self, ctx):
+        return self._source.get("chunk_bytes") or super()._chunk_bytes(ctx)

@@ -13,8 +13,8 @@ from splitreel.models.diffusers_ltx.decode_worker import Decoder
 from splitreel.models.diffusers_ltx.tiny import LATENT_CHANNELS, build_diffusion_decoder, build_vae
 from splitreel.parallel.decode.halo import DoesNotFit
 from splitreel.parallel.files import file_ref
-from splitreel.parallel.planner import Machine
-from splitreel.workers.caller.model_handle import Remote
+from splitreel.parallel.planner import Topology
+from splitreel.workers.caller.model_handle import ModelHandle
 
 CONV_TILES = {
     "tile_sample_min_height": 128,
@@ -84,11 +84,11 @@ def compare(model, z, placements, seeds=(3,), folder=None, tolerance=1e-4):
     """Returns what the workers said of each decode."""
     expected, expected_states = run(model, z, seeds)
     notes = []
-    for placement in placements:
-        handle = decode_on_workers(model, placement, folder)
+    for parallel_config in placements:
+        decoding = decode_on_workers(model, parallel_config, folder)
         video, states = run(model, z, seeds)
-        notes.append(handle.remote.crew.notes["decode"])
-        handle.close()
+        notes.append(decoding.handle.executor.notes["decode"])
+        decoding.close()
         torch.testing.assert_close(video, expected, atol=tolerance, rtol=0)
         torch.testing.assert_close(states, expected_states, atol=0, rtol=0)
     return notes
@@ -135,18 +135,18 @@ def test_diffusion_tiles_with_remnants_that_join_their_neighbours(workers, kind,
 def test_the_early_stages_of_a_tiled_diffusion_decode_are_shared(workers):
     model = build("one-step")
     model.enable_tiling(**DIFFUSION_TILES)
-    handle = decode_on_workers(model, workers(2))
+    decoding = decode_on_workers(model, workers(2))
     run(model, latent(2, 3, 9))
-    assert handle.remote.crew.notes["decode"] == "4 tiles on 2 workers"
-    counts = [cost["collectives"] for cost in handle.remote.costs]
+    assert decoding.handle.executor.notes["decode"] == "4 tiles on 2 workers"
+    counts = [cost["collectives"] for cost in decoding.handle.costs]
     assert [(count["decode_border"], count["decode_gather"]) for count in counts] == [(4, 1)] * 2
 
 
 @pytest.mark.parametrize("layout", ["auto", "single"])
 def test_a_tiny_decode_or_the_single_layout_uses_one_worker_and_no_collective(workers, layout):
-    placement = workers(3, layout=layout)
-    assert compare(build("ltx-2.3"), latent(1, 2, 2), [placement]) == ["whole, on one worker of 3"]
-    costs = Remote(placement, "", None).crew.recent_costs[-1]
+    parallel_config = workers(3, layout=layout)
+    assert compare(build("ltx-2.3"), latent(1, 2, 2), [parallel_config]) == ["whole, on one worker of 3"]
+    costs = ModelHandle(parallel_config, "", None).executor.recent_costs[-1]
     assert not any(cost["collectives"] for cost in costs)
     assert costs[0]["checkpoints"] > 10  # a cancel need not wait for the whole decode
 
@@ -154,11 +154,11 @@ def test_a_tiny_decode_or_the_single_layout_uses_one_worker_and_no_collective(wo
 def test_ranks_that_repeat_the_early_stages_give_the_same_video(workers, monkeypatch):
     model = build("one-step")
     model.enable_tiling(**DIFFUSION_TILES)
-    monkeypatch.setattr("splitreel.parallel.decode.pieces._measured", lambda _: (Machine(1, 1e9, 0, ("",) * 2), 2**40))
+    monkeypatch.setattr("splitreel.models.decode.driver._measured", lambda _: (Topology(1, 1e9, 0, ("",) * 2), 2**40))
     cramp(monkeypatch, 2**60, bandwidth=1)
-    placement = workers(2, layout="auto")
-    assert compare(model, latent(2, 3, 9), [placement]) == ["4 tiles on 2 workers"]
-    assert set(Remote(placement, "", None).crew.recent_costs[-1][0]["collectives"]) == {"numbers"}
+    parallel_config = workers(2, layout="auto")
+    assert compare(model, latent(2, 3, 9), [parallel_config]) == ["4 tiles on 2 workers"]
+    assert set(ModelHandle(parallel_config, "", None).executor.recent_costs[-1][0]["collectives"]) == {"numbers"}
 
 
 @pytest.mark.parametrize("kind", ["ltx-2.3", "one-step", "two-step"])
@@ -195,37 +195,37 @@ def test_bfloat16_from_a_folder(workers, tmp_path, kind):
 
 def test_weights_cross_once_and_again_when_edited(workers):
     model, z = build("ltx-2.3"), latent(1, 2, 2)
-    handle = decode_on_workers(model, workers(2))
+    decoding = decode_on_workers(model, workers(2))
     before = run(model, z)[0]
-    loads = handle.remote.crew.loads
-    handle.remote.crew.offload()
+    loads = decoding.handle.executor.loads
+    decoding.handle.executor.offload()
     torch.testing.assert_close(run(model, z)[0], before, atol=0, rtol=0)
     with torch.no_grad():
         model.decoder.conv_out.conv.bias += 1
     torch.testing.assert_close(run(model, z)[0], before + 1)
-    assert handle.remote.crew.loads == loads
+    assert decoding.handle.executor.loads == loads
 
 
 def test_a_layer_that_may_look_sideways_is_never_split(workers, monkeypatch, caplog):
-    monkeypatch.setattr("splitreel.models.diffusers_ltx.seam._KNOWN", set())
+    monkeypatch.setattr("splitreel.models.diffusers_ltx.vae._KNOWN", set())
     assert compare(build("ltx-2.3"), latent(1, 3, 3), [workers(2)]) == ["whole, on one worker of 2"]
     assert "LTX2VideoUpsampler3d" in caplog.text
 
 
 @pytest.mark.parametrize("tiled", [False, True])
 def test_a_cancel_keeps_the_workers_and_the_next_decode_is_right(workers, monkeypatch, tiled):
-    model, z, placement = build("ltx-2.3"), latent(2, 8, 8), workers(2)
+    model, z, parallel_config = build("ltx-2.3"), latent(2, 8, 8), workers(2)
     if tiled:
         model.enable_tiling(**CONV_TILES)
-    handle = decode_on_workers(model, placement)
+    decoding = decode_on_workers(model, parallel_config)
     run(model, z)
-    starts = handle.remote.crew.starts
+    starts = decoding.handle.executor.starts
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr("splitreel.workers.caller.app_hooks.AppHooks.check_interrupt", interrupt)
         run(model, z)
-    assert handle.remote.crew.starts == starts
-    handle.close()
-    compare(model, z, [placement])
+    assert decoding.handle.executor.starts == starts
+    decoding.close()
+    compare(model, z, [parallel_config])
 
 
 def interrupt(*_):
@@ -244,10 +244,10 @@ def interrupt(*_):
 )
 def test_bad_input_is_refused_before_it_reaches_a_worker(workers, kind, z, message):
     model = build(kind)
-    handle = decode_on_workers(model, workers(2))
+    decoding = decode_on_workers(model, workers(2))
     with pytest.raises(ValueError, match=message):
         run(model, z)
-    assert handle.remote is None or not handle.remote.costs
+    assert decoding.handle is None or not decoding.handle.costs
 
 
 def test_another_model_is_refused_by_name(workers):
@@ -261,41 +261,41 @@ class Cramped(Decoder):
     The ranks believe their link to have the given `bandwidth`.
     """
 
-    def __init__(self, job, source):
-        super().__init__(job, source)
+    def __init__(self, ctx, source):
+        super().__init__(ctx, source)
 
         def allocate(module, arguments):
-            if job.group.rank == 1 and arguments[0].numel() > source["limit"]:
-                torch.empty(2**60, dtype=torch.uint8, device=job.device)
+            if ctx.group.rank == 1 and arguments[0].numel() > source["limit"]:
+                torch.empty(2**60, dtype=torch.uint8, device=ctx.device)
 
         self.decoder.conv_out.register_forward_pre_hook(allocate)
         self._bandwidth = source["bandwidth"]
 
-    def decode(self, job, **arguments):
-        job.machine = dataclasses.replace(job.machine, bandwidth=self._bandwidth)
-        super().decode(job, **arguments)
+    def decode(self, ctx, **arguments):
+        ctx.topology = dataclasses.replace(ctx.topology, bandwidth=self._bandwidth)
+        super().decode(ctx, **arguments)
 
 
 def cramp(monkeypatch, limit, bandwidth=1e9):
-    def remote(placement, factory, source, size):
+    def handle(parallel_config, factory, source, size):
         source = source | {"limit": limit, "bandwidth": bandwidth}
-        return Remote(placement, "plugins.decode.test_diffusers:Cramped", source, size)
+        return ModelHandle(parallel_config, "plugins.decode.test_diffusers:Cramped", source, size)
 
-    monkeypatch.setattr(decode_module, "Remote", remote)
+    monkeypatch.setattr(decode_module, "ModelHandle", handle)
 
 
 @pytest.mark.parametrize(("kind", "limit"), [("ltx-2.0", 150_000), ("one-step", 75_000)])
 def test_a_share_that_does_not_fit_falls_back_to_tiles_and_says_so(workers, monkeypatch, caplog, kind, limit):
     model, z = build(kind), latent(2, 6, 16)
     cramp(monkeypatch, limit)
-    handle = decode_on_workers(model, workers(2))
-    starts = Remote(workers(2), "", None).crew.starts
+    decoding = decode_on_workers(model, workers(2))
+    starts = ModelHandle(workers(2), "", None).executor.starts
     with caplog.at_level(logging.WARNING, "splitreel"):
         video, states = run(model, z, (3,))
-    assert handle.remote.crew.starts == starts
+    assert decoding.handle.executor.starts == starts
     assert "retrying with 1 x 2 x 4 tiles on 2 workers" in caplog.messages[-1]
     assert not model.use_tiling
-    handle.close()
+    decoding.close()
     cell = model.spatial_compression_ratio
     model.enable_tiling(5 * cell, 6 * cell, 80, 3 * cell, 4 * cell, 80)
     torch.testing.assert_close((video, states), run(model, z, (3,)), atol=1e-4, rtol=0)

@@ -6,15 +6,15 @@ from collections import defaultdict
 import pytest
 import torch
 
-from splitreel.models.decode.driver import Piece, _parts_of
+from splitreel.models.decode.driver import Tile, _shards_of
 from splitreel.models.diffusers_ltx.decode_worker import EARLY, Decoder
 from splitreel.models.diffusers_ltx.vae import layers_of
 from splitreel.parallel.decode.schedule import Extent, Footprint, Schedule, fastest, worth_gathering
 from splitreel.parallel.group import Group
-from splitreel.parallel.planner import Machine
-from splitreel.workers.worker.context import Job
+from splitreel.parallel.planner import Topology
+from splitreel.workers.worker.context import WorkerContext
 
-PCIE = Machine(1e14, 1e10, 5e-5, ("a",) * 8)
+PCIE = Topology(1e14, 1e10, 5e-5, ("a",) * 8)
 GIGABIT = dataclasses.replace(PCIE, hosts=("a",) * 2 + ("b",) * 6, host_bandwidth=1e8, host_latency=3e-4)
 FOOTPRINT = Footprint(150_000, 3 * 32 * 32, 2)
 VIDEO, TILE = Extent((16, 24), 121), Extent((16, 16), 57)
@@ -26,13 +26,13 @@ def decoder(request):
     return released(request.param).decoder
 
 
-def released(name, job=None):
+def released(name, ctx=None):
     source = {"class": name, "dtype": torch.bfloat16, "folder": None, "config": {}}
-    return Decoder(job or Job.alone(), source)
+    return Decoder(ctx or WorkerContext.alone(), source)
 
 
-def choice(decoder, extents, machine, room=80e9):
-    schedule = fastest(layers_of(decoder), extents, FOOTPRINT, machine, room)
+def choice(decoder, extents, topology, room=80e9):
+    schedule = fastest(layers_of(decoder), extents, FOOTPRINT, topology, room)
     return schedule.workers, schedule.is_shared
 
 
@@ -54,7 +54,7 @@ def test_hosts_behind_a_slow_link_are_left_out_unless_their_memory_is_needed(dec
 def test_early_stages_are_gathered_only_over_a_link_that_beats_repeating_them():
     layers = layers_of(released(CLASSES[1]).decoder, EARLY)
     shared, features = Schedule.shared(layers, [Extent((34, 60), 69)], 8), Footprint(0, 16 * 512, 2)
-    assert [worth_gathering(layers, shared, features, machine) for machine in (PCIE, GIGABIT)] == [True, False]
+    assert [worth_gathering(layers, shared, features, topology) for topology in (PCIE, GIGABIT)] == [True, False]
 
 
 class Unconnected(Group):
@@ -77,19 +77,21 @@ class Unconnected(Group):
 @pytest.mark.parametrize("name", CLASSES)
 def test_a_released_decoder_on_eight_ranks_sends_what_its_peers_expect(name):
     """On the meta device, which like a GPU refuses tensors that were left on the CPU."""
-    resident, meta = released(name), torch.device("meta")
-    layers, latent = layers_of(resident.decoder), torch.zeros(1, 128, 16, 17, 30, dtype=torch.bfloat16)
+    runner, meta = released(name), torch.device("meta")
+    layers, latent = layers_of(runner.decoder), torch.zeros(1, 128, 16, 17, 30, dtype=torch.bfloat16)
     noise = [torch.zeros((), dtype=torch.bfloat16).expand(1, 3, 121, 544, 960)] if name == CLASSES[1] else []
-    pieces = [Piece((17, 30), 121, latent, noise, {"args": (), "kwargs": {}})]
+    pieces = [Tile((17, 30), 121, latent, noise, {"args": (), "kwargs": {}})]
     schedule, pixels = Schedule.shared(layers, pieces, 8), []
     sent, received = defaultdict(list), defaultdict(list)
     for rank in range(8):
         group = Unconnected(None, range(8), rank, meta)
         group.sent, group.received = sent, received
-        job = dataclasses.replace(Job.alone(), group=group, emit=lambda piece: pixels.append(piece[1].numel()))
-        plan = {"workers": 8, "shared": True, "working_bytes": 0, "note": ""} | _parts_of(pieces, schedule, rank)
+        ctx = dataclasses.replace(
+            WorkerContext.alone(), group=group, emit=lambda piece: pixels.append(piece[1].numel())
+        )
+        plan = {"workers": 8, "shared": True, "working_bytes": 0, "note": ""} | _shards_of(pieces, schedule, rank)
         with torch.inference_mode():
-            resident.decode(job, plan, None, None)
+            runner.decode(ctx, plan, None, None)
     assert sent == received and {device for messages in sent.values() for *_, device in messages} == {meta}
     assert sum(pixels) == 3 * 121 * 544 * 960
     assert schedule.shares[0].load < 0.18

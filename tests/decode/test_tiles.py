@@ -11,33 +11,33 @@ import torch
 from splitreel.models.decode.tiles import in_order, run_tiles
 from splitreel.parallel.decode.halo import DoesNotFit
 from splitreel.parallel.decode.schedule import assign
-from splitreel.workers.caller.model_handle import Remote
-from splitreel.workers.worker.context import Resident
+from splitreel.workers.caller.model_handle import ModelHandle
+from splitreel.workers.worker.context import ModelRunner
 
 
-class Numbers(Resident):
+class Numbers(ModelRunner):
     """Tile i is [i, rank]."""
 
-    def __init__(self, job, source):
+    def __init__(self, ctx, source):
         self.computed = 0
 
-    def tiles(self, job, costs, seconds=None, too_large=None):
+    def tiles(self, ctx, costs, seconds=None, too_large=None):
         def compute(index):
             time.sleep(seconds[index] if seconds else 0)
             self.computed += 1
             return (
-                torch.empty(2**60, dtype=torch.uint8) if index == too_large else torch.tensor([index, job.group.rank])
+                torch.empty(2**60, dtype=torch.uint8) if index == too_large else torch.tensor([index, ctx.group.rank])
             )
 
         self.computed = 0
-        run_tiles(job, costs, compute)
+        run_tiles(ctx, costs, compute)
 
-    def count(self, job):
+    def count(self, ctx):
         return self.computed
 
 
-def numbers(placement):
-    return Remote(placement, "plugins.decode.test_tiles:Numbers", None)
+def numbers(parallel_config):
+    return ModelHandle(parallel_config, "plugins.decode.test_tiles:Numbers", None)
 
 
 def busiest(costs, owners):
@@ -65,23 +65,23 @@ def test_every_order_of_arrival_gives_plan_order():
 
 @pytest.mark.parametrize("costs", [[1], [1, 1], [4, 1, 1, 2, 2, 1, 1]])
 def test_tiles_come_in_order_from_their_owners_though_the_first_is_slowest(workers, costs):
-    remote = numbers(workers(3))
+    handle = numbers(workers(3))
     seconds = [0.1] + [0] * len(costs)
-    tiles = [tile.tolist() for tile in in_order(remote.stream("tiles", {"costs": costs, "seconds": seconds}))]
+    tiles = [tile.tolist() for tile in in_order(handle.stream("tiles", {"costs": costs, "seconds": seconds}))]
     assert tiles == [[index, owner] for index, owner in enumerate(assign(costs, 3))]
-    assert [cost["checkpoints"] for cost in remote.costs] == [len(costs)] * 3
+    assert [cost["checkpoints"] for cost in handle.costs] == [len(costs)] * 3
 
 
 def test_leaving_early_stops_the_workers_and_keeps_them(workers):
-    remote = numbers(workers(2))
-    with closing(remote.stream("tiles", {"costs": [1] * 400, "seconds": [0.05] * 400})) as stream:
+    handle = numbers(workers(2))
+    with closing(handle.stream("tiles", {"costs": [1] * 400, "seconds": [0.05] * 400})) as stream:
         next(in_order(stream))
-    assert 0 < sum(remote.call("count")) < 200
+    assert 0 < sum(handle.call("count")) < 200
 
 
 def test_a_tile_that_does_not_fit_keeps_the_workers(workers):
-    remote = numbers(workers(2))
-    stream = remote.stream("tiles", {"costs": [1] * 4, "too_large": 3})
+    handle = numbers(workers(2))
+    stream = handle.stream("tiles", {"costs": [1] * 4, "too_large": 3})
     with closing(stream), pytest.raises(DoesNotFit, match=r"rank 1 .* smaller tiles"):
         list(in_order(stream))
-    assert remote.call("count")[1] == 2
+    assert handle.call("count")[1] == 2

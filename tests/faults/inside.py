@@ -12,32 +12,34 @@ from safetensors.torch import save_file
 from splitreel.models.comfyui import host
 from splitreel.parallel.hooks import replaced
 from splitreel.workers.caller import executors
-from splitreel.workers.caller.config import Placement
-from splitreel.workers.caller.executor import Crew
-from splitreel.workers.caller.model_handle import Remote
-from splitreel.workers.worker.context import Resident
+from splitreel.workers.caller.config import ParallelConfig
+from splitreel.workers.caller.executor import Executor
+from splitreel.workers.caller.model_handle import ModelHandle
+from splitreel.workers.worker.context import ModelRunner
 
 _updates = ExitStack()
 _large = {}
 
 
 def set_silence(devices, seconds):
-    crew = executors.crew_for(Placement(devices).team())
-    with executors.turn_of(crew):
-        crew.ready_pool().deadlines.silence = seconds
+    executor = executors.executor_for(ParallelConfig(devices).device_set())
+    with executors.turn_of(executor):
+        executor.ready_pool().deadlines.silence = seconds
 
 
 def update_workers(update):
-    Remote(Placement("cpu:2"), "plugins.faults.inside:Updater", host.describe()).call("apply", {"update": update})
+    ModelHandle(ParallelConfig("cpu:2"), "plugins.faults.inside:Updater", host.describe()).call(
+        "apply", {"update": update}
+    )
 
 
-class Updater(Resident):
+class Updater(ModelRunner):
     """Changes ComfyUI's code in a worker, as a release might."""
 
-    def __init__(self, job, source):
-        host.enter(job, source)
+    def __init__(self, ctx, source):
+        host.enter(ctx, source)
 
-    def apply(self, job, update):
+    def apply(self, ctx, update):
         from comfy.ldm.lightricks import av_model, model
 
         from splitreel.models.comfyui import selfcheck
@@ -75,7 +77,7 @@ def write_large_model(name):
     save_file(weights, Path(folder_paths.models_dir, name), {"config": json.dumps(config)})
 
 
-def large_call(name, placement=None):
+def large_call(name, parallel_config=None):
     """One call of the large model, in bfloat16: the output, and what each worker holds."""
     import comfy.sd
     import folder_paths
@@ -87,28 +89,28 @@ def large_call(name, placement=None):
         _large[name] = comfy.sd.load_diffusion_model(
             str(Path(folder_paths.models_dir, name)), {"dtype": torch.bfloat16}
         )
-    model = launch_model(_large[name], Placement(**placement))
+    model = launch_model(_large[name], ParallelConfig(**parallel_config))
     network = model.model.diffusion_model
     assert calls.run(model, calls.make_call(network, "prime", batch=1))[0].isfinite().all()
-    return network.link.remote.call("resident_bytes")
+    return network.link.handle.call("resident_bytes")
 
 
 def text_encoder_leaves():
     """The room that the workers ask ComfyUI for in a prompt's second call, and the weights that they then lack."""
     from splitreel.nodes.model_proxy import launch_model
-    from splitreel.workers.caller.app_hooks import current_host
-    from splitreel.workers.caller.config import Team
-    from splitreel.workers.caller.executor import Crew
+    from splitreel.workers.caller.app_hooks import current_hooks
+    from splitreel.workers.caller.config import DeviceSet
+    from splitreel.workers.caller.executor import Executor
     from support.in_server import load_model
 
     calls, asked = importlib.import_module("stock.calls"), []
-    model = launch_model(load_model("2.5"), Placement("cpu:2", layout="ulysses"))
-    network, missing_bytes = calls.loaded(model), Crew.missing_bytes
+    model = launch_model(load_model("2.5"), ParallelConfig("cpu:2", layout="ulysses"))
+    network, missing_bytes = calls.loaded(model), Executor.missing_bytes
     executors.release_models()
     with (  # as if both workers were on ComfyUI's GPU
-        replaced(Team, "gpus", [0, 0]),
-        replaced(Crew, "missing_bytes", lambda crew, key, gpu: missing_bytes(crew, key, None)),
-        replaced(current_host(), "make_room", lambda gpu, num_bytes: asked.append(num_bytes)),
+        replaced(DeviceSet, "gpus", [0, 0]),
+        replaced(Executor, "missing_bytes", lambda executor, key, gpu: missing_bytes(executor, key, None)),
+        replaced(current_hooks(), "make_room", lambda gpu, num_bytes: asked.append(num_bytes)),
     ):
         network.preprocess_text_embeds(torch.randn(1, 9, 192), unprocessed=True)
         for _ in range(2):
@@ -129,7 +131,7 @@ def make_room_while_sampling():
     from support.in_server import load_model
 
     models = {"earlier": load_model("video"), "helper": load_model("2.0")}
-    models["proxy"] = launch_model(load_model("2.5"), Placement("cpu:2"))
+    models["proxy"] = launch_model(load_model("2.5"), ParallelConfig("cpu:2"))
     models["proxy"].add_object_patch("manual_cast_dtype", torch.bfloat16)
     mm.load_models_gpu([models["earlier"]])
     mm.load_models_gpu([models["proxy"], models["helper"]])
@@ -149,6 +151,6 @@ def summary_with_hidden_gpus():
         replaced(torch.cuda, "device_count", lambda: 1),
         replaced(nvml, "num_gpus", lambda: 2),
     ):
-        team = Placement("auto").team()
+        device_set = ParallelConfig("auto").device_set()
         prompt = {"1": {"class_type": "SplitreelLauncher", "inputs": {"devices": "auto"}}}
-        return summary._lines(prompt, {team: Crew(team).status()})["1"]
+        return summary._lines(prompt, {device_set: Executor(device_set).status()})["1"]

@@ -11,7 +11,7 @@ import torch
 
 from splitreel.workers.caller import rendezvous
 from splitreel.workers.caller.errors import WorkerError
-from splitreel.workers.caller.model_handle import Remote
+from splitreel.workers.caller.model_handle import ModelHandle
 from support.processes import assert_gone
 
 ONES = torch.ones(3)
@@ -19,16 +19,16 @@ ONES = torch.ones(3)
 
 @pytest.fixture
 def probe(workers):
-    remote = Remote(workers(2), "plugins.core.residents:Probe", {})
-    remote.before = remote.call("identity")
-    yield remote
+    handle = ModelHandle(workers(2), "plugins.core.runners:Probe", {})
+    handle.before = handle.call("identity")
+    yield handle
     value = torch.randn(3)
-    torch.testing.assert_close(remote.call("total", {"value": value}), [2 * value + 1] * 2)
+    torch.testing.assert_close(handle.call("total", {"value": value}), [2 * value + 1] * 2)
 
 
 def hurry(monkeypatch, probe, **seconds):
     for name, value in seconds.items():
-        monkeypatch.setattr(probe.crew.pool.deadlines, name, value)
+        monkeypatch.setattr(probe.executor.pool.deadlines, name, value)
 
 
 @pytest.mark.parametrize(
@@ -90,7 +90,7 @@ def test_cancelled_jobs_keep_the_weights_and_their_replies_reach_no_other_job(pr
 def test_a_worker_that_dies_while_idle_is_replaced_unnoticed(probe):
     psutil.Process(probe.before[0]["pid"]).kill()
     assert_gone([worker["pid"] for worker in probe.before])
-    assert "SIGKILL" in probe.crew.status()["last_error"]
+    assert "SIGKILL" in probe.executor.status()["last_error"]
 
 
 def test_when_one_rank_dies_at_the_start_the_others_go_too(probe, monkeypatch):
@@ -102,7 +102,7 @@ def test_when_one_rank_dies_at_the_start_the_others_go_too(probe, monkeypatch):
             started[1].kill()
         return started[-1]
 
-    probe.crew.stop()
+    probe.executor.stop()
     with monkeypatch.context() as patch, pytest.raises(WorkerError, match=r"rank 1 \(cpu\).*while starting"):
         patch.setattr(rendezvous, "_spawn", spawn_and_kill_the_second)
         probe.call("identity")
@@ -110,7 +110,7 @@ def test_when_one_rank_dies_at_the_start_the_others_go_too(probe, monkeypatch):
 
 
 def test_workers_outlive_the_thread_that_started_them_and_leave_no_descriptor_behind(probe):
-    probe.crew.stop()
+    probe.executor.stop()
     time.sleep(0.5)
     descriptors, identities = len(os.listdir("/dev/fd")), []
     starter = threading.Thread(target=lambda: identities.extend(probe.call("identity")))
@@ -118,6 +118,6 @@ def test_workers_outlive_the_thread_that_started_them_and_leave_no_descriptor_be
     starter.join(120)
     time.sleep(1)
     assert probe.call("identity") == identities
-    probe.crew.stop()
+    probe.executor.stop()
     time.sleep(0.5)
     assert len(os.listdir("/dev/fd")) <= descriptors

@@ -21,7 +21,7 @@ def checkpoint_bytes(comfy):
     (comfy.models / NAME).unlink()
 
 
-def placement(count, weights):
+def parallel_config(count, weights):
     return {"devices": f"cpu:{count}", "layout": "ulysses", "weights": weights}
 
 
@@ -37,11 +37,13 @@ def peak_growth(comfy, count, weights):
 
     Also, for each worker, the weights that it claims to hold afterwards and the growth of its private memory.
     """
-    assert_next_prompt_is_right(comfy, placement(count, weights))
+    assert_next_prompt_is_right(comfy, parallel_config(count, weights))
     pids = emptied(comfy, count)
     sizes, private = [shared_size(pids)], list(map(private_bytes, pids))
     with ThreadPoolExecutor(1) as thread:
-        call = thread.submit(comfy.call, "faults.inside:large_call", name=NAME, placement=placement(count, weights))
+        call = thread.submit(
+            comfy.call, "faults.inside:large_call", name=NAME, parallel_config=parallel_config(count, weights)
+        )
         while not call.done():
             sizes.append(shared_size(pids))
             time.sleep(0.05)
@@ -64,15 +66,15 @@ def test_an_added_worker_costs_little_host_memory(comfy, checkpoint_bytes, weigh
 
 
 def test_five_rounds_of_loading_and_freeing_return_to_the_start(comfy, checkpoint_bytes):
-    assert_next_prompt_is_right(comfy, placement(2, "shard"))
+    assert_next_prompt_is_right(comfy, parallel_config(2, "shard"))
     pids = emptied(comfy, 2)
     start = shared_size(pids)
     for _ in range(5):
-        comfy.call("faults.inside:large_call", name=NAME, placement=placement(2, "shard"))
+        comfy.call("faults.inside:large_call", name=NAME, parallel_config=parallel_config(2, "shard"))
         assert shared_size(pids) > start + 0.9 * checkpoint_bytes
         assert emptied(comfy, 2) == pids
     wait_until(lambda: shared_size(pids) < start + 0.05 * checkpoint_bytes, 10, "the memory comes back")
-    assert_next_prompt_is_right(comfy, placement(2, "shard"))
+    assert_next_prompt_is_right(comfy, parallel_config(2, "shard"))
 
 
 def test_making_room_for_the_workers_spares_what_the_running_node_uses(comfy):

@@ -14,10 +14,10 @@ import torch
 from splitreel.parallel.links import NCCL_WITHOUT_P2P, open_links
 from splitreel.workers.caller import pool as pool_module
 from splitreel.workers.caller import rendezvous
-from splitreel.workers.caller.config import Team
+from splitreel.workers.caller.config import DeviceSet
 from splitreel.workers.caller.devices import parse_devices, worker_environment
 from splitreel.workers.caller.errors import WorkerError
-from splitreel.workers.caller.executor import Crew
+from splitreel.workers.caller.executor import Executor
 from splitreel.workers.caller.pool import Pool
 from support.comfy_server import PACK
 
@@ -31,7 +31,7 @@ part = lambda name: importlib.import_module(f"{spec.name}.{name}")
 windows = types.SimpleNamespace(**vars(sys) | {"platform": "win32"})
 part("parallel.channel").sys = part("parallel.packet").sys = part("workers.caller.rendezvous").sys = windows
 config = part("workers.caller.config").ParallelConfig("cpu:2")
-probe = part("workers.caller.model_handle").ModelHandle(config, "plugins.core.residents:Probe", {})
+probe = part("workers.caller.model_handle").ModelHandle(config, "plugins.core.runners:Probe", {})
 print(probe.call("total", {"value": torch.ones(10**5)})[1].sum().item(), *probe.call("whereabouts")[1], sep="|")
 """
 
@@ -55,14 +55,14 @@ def test_an_embedded_python_starts_the_copy_of_the_pack_that_called(tmp_path):
 def test_a_worker_sees_the_callers_list_of_gpus(monkeypatch, visible):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
     monkeypatch.setenv("PYTORCH_CUDA_ALLOC_CONF", "backend:cudaMallocAsync,max_split_size_mb:64")
-    team = Team(parse_devices("1", visible.count(",") + 1))
-    process = rendezvous._spawn(team, "\0nobody listens", "", 0, team.local[0].gpu)
+    device_set = DeviceSet(parse_devices("1", visible.count(",") + 1))
+    process = rendezvous._spawn(device_set, "\0nobody listens", "", 0, device_set.local[0].gpu)
     try:
         environment = psutil.Process(process.pid).environ()
     finally:
         process.kill()
         process.wait(10)
-    assert environment["CUDA_VISIBLE_DEVICES"] == visible and str(team) == "cuda:1"
+    assert environment["CUDA_VISIBLE_DEVICES"] == visible and str(device_set) == "cuda:1"
     assert environment["PYTORCH_CUDA_ALLOC_CONF"] == "max_split_size_mb:64"
 
 
@@ -84,19 +84,19 @@ def test_cpu_workers_share_the_cores_and_see_no_gpu(monkeypatch):
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine on which opening a GPU fails")
 def test_a_gpu_that_cannot_be_opened_is_named():
     with pytest.raises(WorkerError, match=r"rank 0 \(cuda:1\)"):
-        Crew(Team(parse_devices("1", 2))).ready_pool()
+        Executor(DeviceSet(parse_devices("1", 2))).ready_pool()
 
 
 @pytest.fixture
 def nccl(monkeypatch):
-    """A crew whose pools do not really start: each try of a backend does what `outcomes` says. All is recorded."""
-    crew, outcomes, tries = Crew(Team(parse_devices("0,1", 2))), {}, []
+    """An executor whose pools do not really start: each try of a backend does what `outcomes` says. All is recorded."""
+    executor, outcomes, tries = Executor(DeviceSet(parse_devices("0,1", 2))), {}, []
 
     def join(pool, backend):
         pool.backend = backend
         tries.append(backend)
         if outcomes.get(backend) == "stopped":
-            crew.stop()
+            executor.stop()
             raise pool.failure.copy()
         if outcomes.get(backend) == "hangs":
             raise WorkerError("rank 0", "it waited 120 s for data that never came")
@@ -104,10 +104,10 @@ def nccl(monkeypatch):
     for name in ("NCCL_P2P_DISABLE", "SPLITREEL_BACKEND"):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setattr(torch.distributed, "is_nccl_available", lambda: True)
-    monkeypatch.setattr(pool_module, "muster", lambda *_: None)
+    monkeypatch.setattr(pool_module, "rendezvous", lambda *_: None)
     for name, method in (("_join", join), ("_read", lambda *_: None), ("_watch", lambda _: None)):
         monkeypatch.setattr(Pool, name, method)
-    return crew, outcomes, tries
+    return executor, outcomes, tries
 
 
 @pytest.mark.parametrize(
@@ -115,23 +115,23 @@ def nccl(monkeypatch):
     [(["nccl"], "it runs with NCCL_P2P_DISABLE=1"), (["nccl", NCCL_WITHOUT_P2P], "data goes through host memory")],
 )
 def test_nccl_is_tried_without_p2p_before_it_is_given_up(nccl, broken, remedy):
-    crew, outcomes, tries = nccl
+    executor, outcomes, tries = nccl
     outcomes.update(dict.fromkeys(broken, "hangs"))
-    crew.ready_pool()
+    executor.ready_pool()
     assert tries == ["nccl", NCCL_WITHOUT_P2P, "gloo"][: len(broken) + 1]
-    assert f"NCCL failed its start-up check, so {remedy}" in crew.notes["backend"]
-    crew.stop()
-    assert crew.ready_pool().backend == tries[-2] == tries[-1]
+    assert f"NCCL failed its start-up check, so {remedy}" in executor.notes["backend"]
+    executor.stop()
+    assert executor.ready_pool().backend == tries[-2] == tries[-1]
 
 
 def test_stopping_workers_while_they_start_does_not_turn_nccl_off(nccl):
-    crew, outcomes, tries = nccl
+    executor, outcomes, tries = nccl
     outcomes["nccl"] = "stopped"
     with pytest.raises(WorkerError, match="they were stopped"):
-        crew.ready_pool()
+        executor.ready_pool()
     outcomes.clear()
-    crew.ready_pool()
-    assert tries == ["nccl", "nccl"] and "backend" not in crew.notes
+    executor.ready_pool()
+    assert tries == ["nccl", "nccl"] and "backend" not in executor.notes
 
 
 def test_nccl_is_told_to_keep_off_p2p_before_it_starts(monkeypatch):

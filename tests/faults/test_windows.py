@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from splitreel.parallel import links, memory, nvml
-from splitreel.workers.caller.config import Placement
+from splitreel.workers.caller.config import ParallelConfig
 
 GB = 10**9
 # As in AMD's builds, the package imports and holds nothing. The worker is the caller's own copy of Python.
@@ -54,9 +54,9 @@ def test_free_memory_counts_other_processes(windows, monkeypatch):
 
 
 def test_auto_says_when_comfyui_hides_gpus(windows):
-    assert "Only 1 of 2 GPUs is visible" in Placement(" Auto ").notice()
-    assert "--cuda-device all" in Placement("auto").notice()
-    assert Placement("0").notice() is None
+    assert "Only 1 of 2 GPUs is visible" in ParallelConfig(" Auto ").notice()
+    assert "--cuda-device all" in ParallelConfig("auto").notice()
+    assert ParallelConfig("0").notice() is None
 
 
 def test_a_torch_without_gloos_transport_gets_one_worker_and_a_notice(monkeypatch, request):
@@ -66,9 +66,9 @@ def test_a_torch_without_gloos_transport_gets_one_worker_and_a_notice(monkeypatc
     monkeypatch.setattr(torch.distributed, "ProcessGroupGloo", SimpleNamespace(create_device=unsupported))
     links.why_unlinkable.cache_clear()
     request.addfinalizer(links.why_unlinkable.cache_clear)
-    assert Placement("cpu:2").team().size == 1
-    assert "Only one worker runs" in Placement("cpu:2").notice() and "2.11" in Placement("cpu:2").notice()
-    assert Placement("cpu:1").notice() is None
+    assert ParallelConfig("cpu:2").device_set().size == 1
+    assert "Only one worker runs" in ParallelConfig("cpu:2").notice() and "2.11" in ParallelConfig("cpu:2").notice()
+    assert ParallelConfig("cpu:1").notice() is None
 
 
 def test_one_worker_runs_without_torch_distributed(tmp_path, monkeypatch):

@@ -18,7 +18,7 @@ from splitreel.models.magi2.split import preview_samples, run_preview, run_refin
 from splitreel.models.magi2.turbo import TurboConfig, TurboDecoder
 from splitreel.parallel.attention.chooser import Kernels
 from splitreel.parallel.layout import Layout, Mesh
-from splitreel.parallel.planner import Machine
+from splitreel.parallel.planner import Topology
 from support.magi2_dry import Meter, lone_rank
 
 META = torch.device("meta")
@@ -81,7 +81,7 @@ def test_preview_weights_per_rank(ranks, gigabytes):
 
 
 def cards(count, gigabytes, **wishes):
-    return Site(torch.device("cuda", 0), gigabytes * 10**9, Machine(3e14, 2e10, 1e-5, ("",) * count), **wishes)
+    return Site(torch.device("cuda", 0), gigabytes * 10**9, Topology(3e14, 2e10, 1e-5, ("",) * count), **wishes)
 
 
 def test_a_job_that_cannot_fit_is_told_the_numbers_and_the_options():

@@ -7,7 +7,7 @@ from splitreel.models.magi2.pipeline import Magi2Pipeline
 from splitreel.models.magi2.workers import Workers
 from splitreel.models.pipeline import Settings
 from splitreel.parallel.files import file_ref
-from splitreel.workers.caller.config import Placement
+from splitreel.workers.caller.config import ParallelConfig
 from support.magi2_tiny import VECTORS, read_vector
 from support.magi2_vectors import run_vector
 
@@ -16,7 +16,7 @@ pytestmark = pytest.mark.gpu
 
 def on_gpus(**options):
     """Two workers share a lone GPU, so that the split code runs there too."""
-    return Placement("auto" if torch.cuda.device_count() > 1 else "0,0", **{"layout": "ulysses"} | options)
+    return ParallelConfig("auto" if torch.cuda.device_count() > 1 else "0,0", **{"layout": "ulysses"} | options)
 
 
 def distance(computed, wanted):

@@ -14,13 +14,13 @@ from splitreel.models.magi2.footprint import refiner_footprint
 from splitreel.models.magi2.latents import grid_of
 from splitreel.models.magi2.tokens import audio_span, image_spans, text_span
 from splitreel.models.magi2.workers import Workers
-from splitreel.models.runner import ModelRunner
+from splitreel.models.runner import TransformerRunner
 from splitreel.parallel.files import file_ref
 from splitreel.parallel.layout import Layout
 from splitreel.parallel.packet import Packet
 from splitreel.workers.caller import pool
 from splitreel.workers.caller.errors import WorkerError
-from splitreel.workers.worker.context import Job
+from splitreel.workers.worker.context import WorkerContext
 from support import rigs
 from support.magi2_tiny import VECTORS, read_vector
 from support.magi2_vectors import check_vector, run_vector
@@ -28,8 +28,8 @@ from support.magi2_vectors import check_vector, run_vector
 PAIR, WINDOW, HANDOFF = (VECTORS / f"{name}.safetensors" for name in ("preview_cfg_pair", "refiner_window", "handoff"))
 
 
-def collectives(remote):
-    return set(remote.costs[0]["collectives"])
+def collectives(handle):
+    return set(handle.costs[0]["collectives"])
 
 
 @pytest.mark.parametrize(
@@ -88,7 +88,7 @@ def test_auto_splits_the_tokens_where_a_faster_layout_would_not_fit(magi2_folder
     model = Workers(file_ref(magi2_folder), config, workers(2, layout="auto"))
     case, expected = read_vector(WINDOW)
     guided = case | {"negative_text": case["text"]}
-    with rigs.rigged(model.placement, capacity=[1] * 2), pytest.raises(WorkerError, match="does not fit"):
+    with rigs.rigged(model.parallel_config, capacity=[1] * 2), pytest.raises(WorkerError, match="does not fit"):
         run_vector(guided, model)
     # Room for the leanest weights, and for more than half of one branch's activations but not for all of them.
     grid, others = grid_of(case["video"][0]), len(case["text"][0]) + (case["audio"].shape[1] if "audio" in case else 0)
@@ -97,11 +97,11 @@ def test_auto_splits_the_tokens_where_a_faster_layout_would_not_fit(magi2_folder
         for layout in (Layout(ulysses=2), Layout(batch=2))
     )
     source = {"adapter": "models.magi2.denoisers:RefinerAdapter", "source": file_ref(magi2_folder)}
-    leanest = ModelRunner(Job.alone(), source).weights.budget(0).least
-    with rigs.rigged(model.placement, capacity=[leanest + (split.working + whole.working) // 2] * 2):
+    leanest = TransformerRunner(WorkerContext.alone(), source).weights.budget(0).least
+    with rigs.rigged(model.parallel_config, capacity=[leanest + (split.working + whole.working) // 2] * 2):
         both = run_vector(guided, model)["video_velocity"]
     torch.testing.assert_close(both, expected["video_velocity"].expand_as(both), rtol=0, atol=case["atol"])
-    assert "would not fit in memory" in model.refiner.crew.status()["notes"]["layout"]
+    assert "would not fit in memory" in model.refiner.executor.status()["notes"]["layout"]
     assert "ulysses_in" in collectives(model.refiner)
 
 

@@ -3,13 +3,13 @@
 import pytest
 import torch
 
-from splitreel.models.handle import RemoteModel
+from splitreel.models.handle import TransformerHandle
 from splitreel.models.magi2.config import read_config
 from splitreel.models.magi2.latents import grid_of
 from splitreel.models.magi2.split import join_velocities
 from splitreel.models.magi2.window_plan import block_order
 from splitreel.parallel.files import file_ref
-from splitreel.workers.caller.config import Placement
+from splitreel.workers.caller.config import ParallelConfig
 from support.magi2_tiny import VECTORS, read_vector, write_transformers
 
 
@@ -22,8 +22,10 @@ def folder(tmp_path_factory):
 def model(request, folder, workers):
     def build(adapter, weights):
         gpus = "0,1" if torch.cuda.device_count() > 1 else "0,0"
-        placement = workers(2, weights=weights) if request.param == "cpu" else Placement(gpus, weights, "ulysses")
-        return RemoteModel(placement, f"models.magi2.denoisers:{adapter}", file_ref(folder))
+        parallel_config = (
+            workers(2, weights=weights) if request.param == "cpu" else ParallelConfig(gpus, weights, "ulysses")
+        )
+        return TransformerHandle(parallel_config, f"models.magi2.denoisers:{adapter}", file_ref(folder))
 
     build.in_bfloat16 = request.param == "gpu"
     return build

@@ -7,15 +7,15 @@ from dataclasses import replace
 import pytest
 import torch
 
-from splitreel.models.handle import RemoteModel
-from splitreel.models.magi2.coders import CodersResident
+from splitreel.models.handle import TransformerHandle
+from splitreel.models.magi2.coders import CodersRunner
 from splitreel.models.magi2.footprint import preview_footprint
 from splitreel.models.magi2.workers import Workers
-from splitreel.models.runner import ModelRunner
+from splitreel.models.runner import TransformerRunner
 from splitreel.parallel import memory
 from splitreel.parallel.files import file_ref
 from splitreel.parallel.layout import Layout
-from splitreel.workers.worker.context import Job
+from splitreel.workers.worker.context import WorkerContext
 from support import rigs
 from support.magi2_tiny import VECTORS, read_vector
 from support.magi2_vectors import check_vector, run_vector
@@ -29,8 +29,8 @@ linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def reporting(magi2_folder, config, workers):
     def build(count, **options):
         model = Workers(file_ref(magi2_folder), config, workers(count, **options))
-        model.preview = RemoteModel(
-            model.placement, PREVIEW, file_ref(magi2_folder), runner="plugins.magi2.residents:Reporting"
+        model.preview = TransformerHandle(
+            model.parallel_config, PREVIEW, file_ref(magi2_folder), runner="plugins.magi2.runners:Reporting"
         )
         return model
 
@@ -42,8 +42,8 @@ def experts_on_device(model):
     return [all(file is None for _, file in held) for held in model.preview.call("expert_weights")]
 
 
-def runner(job, adapter, source):
-    return ModelRunner(job, {"adapter": adapter, "source": source})
+def runner(ctx, adapter, source):
+    return TransformerRunner(ctx, {"adapter": adapter, "source": source})
 
 
 def preview_arguments():
@@ -57,8 +57,8 @@ def test_streamed_and_sharded_weights_equal_resident_ones_bit_for_bit(magi2, wei
     # The last layout leaves a rank idle, which only the refiner allows.
     for path in (HANDOFF,) if "=" in layout else (PAIR, HANDOFF):
         case, _ = read_vector(path)
-        model, resident = magi2(3, layout=layout, weights=weights), magi2(3, layout=layout, weights="replicate")
-        torch.testing.assert_close(run_vector(case, model), run_vector(case, resident), rtol=0, atol=0)
+        model, runner = magi2(3, layout=layout, weights=weights), magi2(3, layout=layout, weights="replicate")
+        torch.testing.assert_close(run_vector(case, model), run_vector(case, runner), rtol=0, atol=0)
     assert ("weights" in model.refiner.costs[0]["collectives"]) == (weights == "shard")
 
 
@@ -87,8 +87,8 @@ def test_a_shard_is_a_quarter_of_the_layers_and_the_parts_outside_them(reporting
     model = reporting(4, weights="shard")
     check_vector(PAIR, model)
     whole = preview_footprint(config.preview, 1, Layout(), torch.device("cpu"))
-    for resident in model.preview.call("resident_bytes"):
-        assert resident - whole.outside == pytest.approx((sum(whole.dense) + sum(whole.experts)) / 4, rel=0.01)
+    for runner in model.preview.call("resident_bytes"):
+        assert runner - whole.outside == pytest.approx((sum(whole.dense) + sum(whole.experts)) / 4, rel=0.01)
 
 
 @linux
@@ -101,7 +101,7 @@ def test_stages_take_turns_on_a_full_device(reporting, stage):
     model = reporting(2, weights="auto")
     check_vector(PAIR, model)
     held = model.preview.call("resident_bytes")
-    with rigs.rigged(model.placement, copies=True, capacity=[int(1.15 * each) for each in held]):
+    with rigs.rigged(model.parallel_config, copies=True, capacity=[int(1.15 * each) for each in held]):
         check_vector(PAIR, model)
         before = model.preview.call("resident_bytes")[0]
         stage(model)
@@ -114,14 +114,14 @@ def test_stages_take_turns_on_a_full_device(reporting, stage):
 def test_every_mode_gives_the_official_result_and_survives_a_cancel_on_the_rigs(reporting, weights):
     model = reporting(2, weights=weights)
     with rigs.rigged(
-        model.placement, strict=True, copies=True, capacity=None if weights == "shard" else [13 * 10**6] * 2
+        model.parallel_config, strict=True, copies=True, capacity=None if weights == "shard" else [13 * 10**6] * 2
     ):
         check_vector(PAIR, model)
-        starts = model.preview.crew.starts
+        starts = model.preview.executor.starts
         with closing(model.preview.stream("predict_slowly", preview_arguments())) as layers:
             next(layers)
         check_vector(PAIR, model)
-        assert model.preview.crew.starts == starts
+        assert model.preview.executor.starts == starts
         assert model.preview.costs[0]["uploaded_bytes"] or weights == "shard"
 
 
@@ -129,21 +129,21 @@ def test_every_mode_gives_the_official_result_and_survives_a_cancel_on_the_rigs(
 def test_a_cancel_between_layers_keeps_the_workers_and_the_model(reporting, weights):
     model = reporting(2, weights=weights)
     check_vector(PAIR, model)
-    crew = model.preview.crew
-    before = crew.starts, crew.loads
+    executor = model.preview.executor
+    before = executor.starts, executor.loads
     with closing(model.preview.stream("predict_slowly", preview_arguments())) as layers:
         next(layers)
     assert model.preview.call("has_finished_slowly") == [False, False]
     check_vector(PAIR, model)
-    assert (crew.starts, crew.loads) == before
+    assert (executor.starts, executor.loads) == before
 
 
 @pytest.mark.parametrize(("ram", "warned"), [(7 * 10**6, True), (10 * 10**6, False)])
 def test_streaming_more_than_the_hosts_ram_gets_a_warning(magi2_folder, monkeypatch, caplog, ram, warned):
     monkeypatch.setattr(memory, "total_bytes", lambda device: ram)
-    job = replace(Job.alone(), weights="stream")
+    ctx = replace(WorkerContext.alone(), weights="stream")
     with torch.inference_mode():
-        runner(job, PREVIEW, file_ref(magi2_folder)).forward(job, preview_arguments())
+        runner(ctx, PREVIEW, file_ref(magi2_folder)).forward(ctx, preview_arguments())
     assert ("MB of weights on this host, which has 7.0 MB" in caplog.text) == warned == bool(caplog.text)
 
 
@@ -154,17 +154,17 @@ def test_a_worker_on_another_host_reads_only_its_own_copy(magi2_folder):
     video, audio, texts = arguments["video"][:, :1, :1], arguments["audio"][:2], arguments["conditioning"]["texts"]
 
     @torch.inference_mode()
-    def every_part(job, source):
-        pixels, coders = [], CodersResident(job, source)
-        coders.decode_video(replace(job, emit=pixels.append), video[None, ..., :1])
+    def every_part(ctx, source):
+        pixels, coders = [], CodersRunner(ctx, source)
+        coders.decode_video(replace(ctx, emit=pixels.append), video[None, ..., :1])
         return [
-            runner(job, PREVIEW, source).forward(job, arguments),
-            runner(job, REFINER, source).forward(job, {"video": video, "audio": audio, "texts": texts}),
-            coders.encode_texts(job, ["A kite."]),
-            coders.encode_image(job, torch.ones(1, 3, 1, 32, 32)),
-            coders.decode_audio(job, audio[None]),
+            runner(ctx, PREVIEW, source).forward(ctx, arguments),
+            runner(ctx, REFINER, source).forward(ctx, {"video": video, "audio": audio, "texts": texts}),
+            coders.encode_texts(ctx, ["A kite."]),
+            coders.encode_image(ctx, torch.ones(1, 3, 1, 32, 32)),
+            coders.decode_audio(ctx, audio[None]),
             pixels,
         ]
 
-    other_host = replace(Job.alone(), roots=[str(magi2_folder.parent)])
-    torch.testing.assert_close(every_part(other_host, away), every_part(Job.alone(), here), rtol=0, atol=0)
+    other_host = replace(WorkerContext.alone(), roots=[str(magi2_folder.parent)])
+    torch.testing.assert_close(every_part(other_host, away), every_part(WorkerContext.alone(), here), rtol=0, atol=0)

@@ -16,9 +16,9 @@ from splitreel.models.pipeline import Settings
 from splitreel.models.pipeline_folders import open_pipeline
 from splitreel.parallel.files import file_ref
 from splitreel.workers.caller import executors
-from splitreel.workers.caller.config import Placement
+from splitreel.workers.caller.config import ParallelConfig
 from splitreel.workers.caller.errors import WorkerError
-from splitreel.workers.caller.model_handle import Remote
+from splitreel.workers.caller.model_handle import ModelHandle
 from support.magi2_tiny import write_magi2
 from support.processes import wait_until
 
@@ -48,15 +48,15 @@ def attic(further_host, folders):
         write_clusters(folders / "clusters.json")
         host = Torchrun(further_host, folders, "--models", folders / "attic's models").start()
         yield host
-        for crew in executors.all_crews():
-            if crew.team.cluster:
-                crew.stop()
+        for executor in executors.all_executors():
+            if executor.device_set.cluster:
+                executor.stop()
         host.kill()
 
 
-def video(folders, name, placement):
+def video(folders, name, parallel_config):
     pipeline, (sampling, refining) = open_pipeline(file_ref(folders / "main" / name, f"diffusers/{name}")), STAGES[name]
-    pipeline = pipeline.on(placement)
+    pipeline = pipeline.on(parallel_config)
     latents = pipeline.sample(pipeline.encode("a kite"), sampling)
     latents = pipeline.refine(latents, refining) if refining else latents
     result = pipeline.decode(latents)
@@ -64,12 +64,12 @@ def video(folders, name, placement):
 
 
 def assert_same_video(expected, folders, name, cluster, layout):
-    placement = Placement(f"cluster:{cluster}", layout=layout)
-    frames, *rest = video(folders, name, placement)
+    parallel_config = ParallelConfig(f"cluster:{cluster}", layout=layout)
+    frames, *rest = video(folders, name, parallel_config)
     torch.testing.assert_close(rest, list(expected[name][1:]), atol=1e-4, rtol=0)
     # MAGI-2's frames are rounded to 8 bits.
     torch.testing.assert_close(frames, expected[name][0], atol=1e-4 + (name == "magi2") / 255, rtol=0)
-    status = executors.crew_for(placement.team()).status()
+    status = executors.executor_for(parallel_config.device_set()).status()
     assert [worker["host"] for worker in status["workers"]] == ["main"] * int(cluster[0]) + ["attic"] * 2
 
 
@@ -79,7 +79,7 @@ def expected(workers, folders):
 
 
 def probe():
-    return Remote(Placement("cluster:1+2"), "plugins.core.residents:Probe", {})
+    return ModelHandle(ParallelConfig("cluster:1+2"), "plugins.core.runners:Probe", {})
 
 
 def assert_next_job_is_right():
@@ -100,7 +100,7 @@ def test_a_mismatched_checkpoint_names_the_host_and_the_file(expected, attic, fo
     file.unlink()
     file.write_bytes(right[:-4] + b"1234")
     with pytest.raises(WorkerError, match=rf"on the host attic.*{file.name} differs from the main host's"):
-        video(folders, "ltx", Placement("cluster:1+2", layout="ring"))
+        video(folders, "ltx", ParallelConfig("cluster:1+2", layout="ring"))
     file.unlink()
     file.write_bytes(right)
     assert_same_video(expected, folders, "ltx", "1+2", "ulysses")
@@ -112,11 +112,11 @@ def test_one_and_two_workers_give_the_video_of_one(expected, attic, folders, nam
 
 
 def fail_during_a_job(fault, message):
-    with closing(probe().stream("total", {"value": torch.ones(3), "rounds": 10**4, "pause": 0.01})) as job:
-        next(job)
+    with closing(probe().stream("total", {"value": torch.ones(3), "rounds": 10**4, "pause": 0.01})) as ctx:
+        next(ctx)
         fault()
         with pytest.raises(WorkerError, match=message):
-            list(job)
+            list(ctx)
 
 
 def test_a_cut_link_fails_the_job_and_the_pool_forms_again(further_host, attic):
@@ -142,7 +142,7 @@ def test_a_killed_host_fails_the_job_then_is_absent_then_returns(attic, monkeypa
 
 
 def test_doctor_shows_each_host_and_its_link(attic, folders):
-    probe().crew.stop()
+    probe().executor.stop()
     command = [sys.executable, "-m", "splitreel", "doctor", "--devices", "cluster:1+2"]
     ran = subprocess.run(command, cwd=folders, env=os.environ, capture_output=True, text=True, timeout=180)
     assert ran.returncode == 0, ran.stdout + ran.stderr

@@ -124,7 +124,7 @@ def test_a_magi2_repository_is_fetched_and_recognised(splitreel, online, tmp_pat
     ],
 )
 def test_generate_refuses_before_it_starts_workers(splitreel, ltx_folder, monkeypatch, options, complaint):
-    monkeypatch.setattr(generate.crews, "running", lambda placement: pytest.fail("workers were started"))
+    monkeypatch.setattr(generate.executors, "running", lambda parallel_config: pytest.fail("workers were started"))
     Path("video.mp4").write_bytes(b"precious")
     code, out, err = splitreel("generate", ltx_folder("ltx-video"), "A fox.", *options)
     assert (code, out) == (2, "")

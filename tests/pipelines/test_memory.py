@@ -17,56 +17,58 @@ from support import rigs
 SMALL = Settings(width=96, height=96, frames=9, steps=2)
 
 
-def sampled(ltx_folder, placement):
-    pipeline = open_pipeline(file_ref(ltx_folder("ltx-2.5"))).on(placement)
+def sampled(ltx_folder, parallel_config):
+    pipeline = open_pipeline(file_ref(ltx_folder("ltx-2.5"))).on(parallel_config)
     prompt = pipeline.encode("A fox barks.", "")
     return pipeline, prompt, pipeline.sample(prompt, SMALL).video
 
 
 @pytest.mark.parametrize("weights", ["replicate", "shard"])
 def test_the_text_encoder_and_the_transformer_take_turns(ltx_folder, workers, weights):
-    placement = workers(2, weights=weights)
-    with rigs.rigged(placement):
-        pipeline, prompt, expected = sampled(ltx_folder, placement)
-        transformer = pipeline.components.transformer.remote
+    parallel_config = workers(2, weights=weights)
+    with rigs.rigged(parallel_config):
+        pipeline, prompt, expected = sampled(ltx_folder, parallel_config)
+        transformer = pipeline.components.transformer.handle
         held = transformer.call("resident_bytes")
         pipeline.encode("There is room for both.", "")
         assert transformer.call("resident_bytes") == held
 
-        rigs.install(placement, fresh=False, capacity=held)
+        rigs.install(parallel_config, fresh=False, capacity=held)
         pipeline.encode("There is no room.", "")
         first, second = transformer.call("resident_bytes")
         assert first < held[0] and second == held[1]  # only the first worker encodes
-        rigs.install(placement, fresh=False)
+        rigs.install(parallel_config, fresh=False)
         assert torch.equal(pipeline.sample(prompt, SMALL).video, expected)
         assert transformer.call("resident_bytes") == held
 
 
 def test_auto_keeps_fewer_weights_for_a_larger_job(tmp_path, workers):
     deep = tiny.save_pipeline(tmp_path, "ltx-2.5", tiny.Size(layers=8))
-    with rigs.rigged(workers(2), strict=True, copies=True) as placement:
-        pipeline, prompt, expected = sampled(lambda family: deep, placement)
-        transformer = pipeline.components.transformer.remote
-        assert transformer.crew.notes["weights"].startswith("replicate")
+    with rigs.rigged(workers(2), strict=True, copies=True) as parallel_config:
+        pipeline, prompt, expected = sampled(lambda family: deep, parallel_config)
+        transformer = pipeline.components.transformer.handle
+        assert transformer.executor.notes["weights"].startswith("replicate")
         held = transformer.call("resident_bytes")
-        rigs.install(placement, fresh=False, strict=True, copies=True, capacity=[each + 2 * 10**6 for each in held])
+        rigs.install(
+            parallel_config, fresh=False, strict=True, copies=True, capacity=[each + 2 * 10**6 for each in held]
+        )
         with pytest.raises(WorkerError, match=r"does not fit: rank 0 needs .* MB free"):
             pipeline.sample(prompt, Settings(width=768, height=512, frames=97, steps=1))
         pipeline.sample(prompt, Settings(width=384, height=320, frames=25, steps=1))
-        assert transformer.crew.notes["weights"].startswith("partial")
+        assert transformer.executor.notes["weights"].startswith("partial")
         assert torch.equal(pipeline.sample(prompt, SMALL).video, expected)
 
 
 @pytest.mark.parametrize("weights", ["replicate", "shard"])
 def test_a_lora_change_moves_only_the_lora(ltx_folder, workers, lora_file, weights):
-    with rigs.rigged(workers(2, weights=weights), strict=True, copies=True) as placement:
-        pipeline, prompt, expected = sampled(ltx_folder, placement)
+    with rigs.rigged(workers(2, weights=weights), strict=True, copies=True) as parallel_config:
+        pipeline, prompt, expected = sampled(ltx_folder, parallel_config)
         factors = sum(tensor.nbytes for tensor in load_file(lora_file).values())
 
         def uploaded(*loras):
             video = pipeline.sample(prompt, replace(SMALL, steps=1, loras=loras)).video
             assert not torch.equal(video, expected)
-            return pipeline.components.transformer.remote.costs[0]["uploaded_bytes"]
+            return pipeline.components.transformer.handle.costs[0]["uploaded_bytes"]
 
         changes = (Lora(file_ref(lora_file)),), (Lora(file_ref(lora_file), 0.5),), ()
         assert [uploaded(*loras) for loras in changes] == [factors, 0, 0]
@@ -81,16 +83,16 @@ def test_a_cancel_keeps_the_workers_and_their_weights(ltx_folder, workers, monke
     rigs.install(workers(2), strict=True, copies=True)
     request.addfinalizer(lambda: rigs.install(workers(2)))
     pipeline, prompt, expected = sampled(ltx_folder, workers(2, layout=layout, weights=weights))
-    crew, steps = pipeline.components.transformer.remote.crew, []
-    before = crew.starts, crew.loads
+    executor, steps = pipeline.components.transformer.handle.executor, []
+    before = executor.starts, executor.loads
 
     def cancel_while_working():
-        if crew.status()["state"] == "busy":
+        if executor.status()["state"] == "busy":
             raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(app_hooks.current_host(), "check_interrupt", cancel_while_working)
+        patch.setattr(app_hooks.current_hooks(), "check_interrupt", cancel_while_working)
         pipeline.sample(prompt, Settings(width=768, height=512, frames=97), lambda done, _: steps.append(done))
     assert steps == [0]
     assert torch.equal(pipeline.sample(prompt, SMALL).video, expected)
-    assert (crew.starts, crew.loads) == before
+    assert (executor.starts, executor.loads) == before

@@ -18,7 +18,7 @@ from splitreel.parallel.files import file_ref
 from splitreel.parallel.group import Group
 from splitreel.parallel.layout import Layout, Mesh
 from splitreel.workers.caller import executors
-from splitreel.workers.caller.input_cache import Ledger
+from splitreel.workers.caller.input_cache import InputCache
 from support.ltx_folders import load_plain
 
 LAYOUTS = [
@@ -41,11 +41,11 @@ def plain(ltx_folder):
 
 
 @pytest.fixture(scope="module")
-def remote(ltx_folder, workers):
+def handle(ltx_folder, workers):
     @functools.cache
     def on_four_workers(family, layout="ulysses", weights="auto", dtype=torch.float32):
-        placement = workers(4, layout=layout, weights=weights)
-        return RemoteTransformer(placement, file_ref(ltx_folder(family) / "transformer"), dtype)
+        parallel_config = workers(4, layout=layout, weights=weights)
+        return RemoteTransformer(parallel_config, file_ref(ltx_folder(family) / "transformer"), dtype)
 
     return on_four_workers
 
@@ -92,39 +92,39 @@ def assert_same(got, expected, label=""):
     torch.testing.assert_close(got, expected, atol=2e-5, rtol=0, msg=lambda text: f"{label}: {text}")
 
 
-def assert_every_layout_equals_diffusers(model, remote, family, arguments):
+def assert_every_layout_equals_diffusers(model, handle, family, arguments):
     expected = model(**arguments, return_dict=False)
     for layout in LAYOUTS:
-        transformer = remote(family, layout)
+        transformer = handle(family, layout)
         assert_same(transformer(**arguments, return_dict=False), expected, layout)
         if arguments["hidden_states"].shape[1] >= 4:
-            assert transformer.remote.crew.notes["layout"].startswith(f"{Layout.parse(layout)} on")
+            assert transformer.handle.executor.notes["layout"].startswith(f"{Layout.parse(layout)} on")
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 @pytest.mark.parametrize("grid", GRIDS)
-def test_any_length(plain, remote, family, grid):
-    assert_every_layout_equals_diffusers(plain(family), remote, family, call(plain(family), GRIDS[grid]))
+def test_any_length(plain, handle, family, grid):
+    assert_every_layout_equals_diffusers(plain(family), handle, family, call(plain(family), GRIDS[grid]))
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 @pytest.mark.parametrize("kind", ["image", "coordinates"])
-def test_inputs_per_token(plain, remote, family, kind):
-    assert_every_layout_equals_diffusers(plain(family), remote, family, call(plain(family), kind=kind, batch=3))
+def test_inputs_per_token(plain, handle, family, kind):
+    assert_every_layout_equals_diffusers(plain(family), handle, family, call(plain(family), kind=kind, batch=3))
 
 
 @pytest.mark.parametrize("kind", ["stg", "stg on one sample", "isolated", "reference mask", "keyframes"])
-def test_guidance_and_conditions(plain, remote, kind):
+def test_guidance_and_conditions(plain, handle, kind):
     model = plain("ltx-2.5")
     arguments = call(model, kind=kind)
     assert (model(**arguments).sample - model(**call(model)).sample).abs().max() > 1e-3
-    assert_every_layout_equals_diffusers(model, remote, "ltx-2.5", arguments)
+    assert_every_layout_equals_diffusers(model, handle, "ltx-2.5", arguments)
 
 
 @pytest.mark.parametrize("weights", ["replicate", "shard", "stream"])
 @pytest.mark.parametrize("layout", ["ring=4 relay", "ulysses=2"])
-def test_loras_come_and_go_in_every_weights_mode(plain, remote, ltx_folder, lora_file, weights, layout):
-    arguments, transformer = call(plain("ltx-2.3")), remote("ltx-2.3", layout, weights)
+def test_loras_come_and_go_in_every_weights_mode(plain, handle, ltx_folder, lora_file, weights, layout):
+    arguments, transformer = call(plain("ltx-2.3")), handle("ltx-2.3", layout, weights)
     base = plain("ltx-2.3")(**arguments, return_dict=False)
     pipe = load_plain(ltx_folder("ltx-2.3"), text_encoder=None)
     pipe.load_lora_weights(lora_file, adapter_name="style")
@@ -139,65 +139,65 @@ def test_loras_come_and_go_in_every_weights_mode(plain, remote, ltx_folder, lora
     assert_same(transformer(**arguments, return_dict=False), base)
 
 
-def test_what_each_mode_keeps_and_offloading_gives_back(plain, remote):
+def test_what_each_mode_keeps_and_offloading_gives_back(plain, handle):
     executors.release_models()  # offloading the earlier tests' models, one by one, would take seconds
     model = plain("ltx-2.5")
     arguments = call(model)
     blocks = sum(weight.nbytes for weight in model.transformer_blocks.parameters())
     rest = sum(weight.nbytes for weight in model.parameters()) - blocks
     for mode, share in (("replicate", 1), ("shard", 1 / 4), ("stream", 0)):
-        transformer = remote("ltx-2.5", weights=mode)
+        transformer = handle("ltx-2.5", weights=mode)
         before = transformer(**arguments).sample
-        assert transformer.remote.call("resident_bytes") == pytest.approx([rest + share * blocks] * 4, rel=0.02)
-        with transformer.remote.crew.turn:
-            transformer.remote.crew.offload()
-        assert transformer.remote.call("resident_bytes") == [0] * 4
+        assert transformer.handle.call("resident_bytes") == pytest.approx([rest + share * blocks] * 4, rel=0.02)
+        with transformer.handle.executor.turn:
+            transformer.handle.executor.offload()
+        assert transformer.handle.call("resident_bytes") == [0] * 4
         assert torch.equal(transformer(**arguments).sample, before)
 
 
 @pytest.mark.parametrize("family", ["ltx-video", "ltx-2.5"])
-def test_bfloat16(plain, remote, family):
+def test_bfloat16(plain, handle, family):
     arguments = call(plain(family), kind="image")
     arguments |= {name: value.bfloat16() for name, value in arguments.items() if name.endswith("hidden_states")}
     expected = copy.deepcopy(plain(family)).bfloat16()(**arguments).sample
     for layout, weights in (("ulysses", "shard"), ("ring=4 relay", "stream")):
-        got = remote(family, layout, weights, torch.bfloat16)(**arguments).sample
+        got = handle(family, layout, weights, torch.bfloat16)(**arguments).sample
         assert got.dtype == torch.bfloat16
         assert (got.float() - expected.float()).norm() / expected.float().norm() < 0.01
 
 
-def cost(plain, remote, family, layout, grid=(2, 2, 4)):
-    transformer = remote(family, layout)
+def cost(plain, handle, family, layout, grid=(2, 2, 4)):
+    transformer = handle(family, layout)
     transformer(**call(plain(family), grid))
-    return transformer.remote.costs[0]
+    return transformer.handle.costs[0]
 
 
 @pytest.mark.parametrize(("family", "per_block"), [("ltx-video", 2), ("ltx-2.5", 3)])
-def test_collectives_and_checkpoints_per_block(plain, remote, family, per_block):
-    cost(plain, remote, family, "ulysses=4")  # the first call also agrees on a weights mode
-    counts, blocks = cost(plain, remote, family, "ulysses=4"), plain(family).config.num_layers
+def test_collectives_and_checkpoints_per_block(plain, handle, family, per_block):
+    cost(plain, handle, family, "ulysses=4")  # the first call also agrees on a weights mode
+    counts, blocks = cost(plain, handle, family, "ulysses=4"), plain(family).config.num_layers
     assert sum(counts["collectives"].values()) == per_block * blocks
     assert counts["checkpoints"] == blocks
 
 
-def test_audio_attention_sends_no_video(plain, remote):
-    short, long = (cost(plain, remote, "ltx-2.5", "ulysses=2", (frames, 2, 2))["bytes_sent"] for frames in (1, 8))
+def test_audio_attention_sends_no_video(plain, handle):
+    short, long = (cost(plain, handle, "ltx-2.5", "ulysses=2", (frames, 2, 2))["bytes_sent"] for frames in (1, 8))
     assert short["replicated"] == long["replicated"] > 0
 
 
-def test_relaying_halves_the_ring_traffic(plain, remote):
-    ring, relay = (cost(plain, remote, "ltx-video", layout)["bytes_sent"] for layout in ("ring=2", "ring=2 relay"))
+def test_relaying_halves_the_ring_traffic(plain, handle):
+    ring, relay = (cost(plain, handle, "ltx-video", layout)["bytes_sent"] for layout in ("ring=2", "ring=2 relay"))
     assert ring["ring"] == 2 * relay["ring"] > 0
 
 
-def test_conditioning_crosses_once_and_empty_masks_never(plain, remote, monkeypatch):
-    messages, prepare = [], Ledger.prepare
-    monkeypatch.setattr(Ledger, "prepare", lambda *args: messages.append(prepare(*args)) or messages[-1])
+def test_conditioning_crosses_once_and_empty_masks_never(plain, handle, monkeypatch):
+    messages, prepare = [], InputCache.prepare
+    monkeypatch.setattr(InputCache, "prepare", lambda *args: messages.append(prepare(*args)) or messages[-1])
     arguments = call(plain("ltx-2.5"))
     arguments["encoder_hidden_states"] += 1
     arguments["encoder_attention_mask"] = torch.ones(2, 9)
     for _ in range(2):
-        got = remote("ltx-2.5")(**copy.deepcopy(arguments), return_dict=False)
+        got = handle("ltx-2.5")(**copy.deepcopy(arguments), return_dict=False)
     assert_same(got, plain("ltx-2.5")(**arguments, return_dict=False))
     assert any(torch.equal(tensor, arguments["encoder_hidden_states"]) for tensor in messages[0]["new"].values())
     assert messages[1]["new"] == {}

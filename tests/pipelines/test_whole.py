@@ -144,21 +144,21 @@ def test_comfyui_style_loras_scale_by_alpha_and_stack(ltx_folder, encoded, lora_
 def test_a_lora_for_another_model_is_refused_and_the_workers_go_on(encoded, tmp_path, layer, complaint):
     pipeline, prompt = encoded("ltx-video")
     before = pipeline.sample(prompt, settings("ltx-video")).video
-    crew = pipeline.components.transformer.remote.crew
-    starts, file = crew.starts, write_lora(tmp_path / "other.safetensors", {f"diffusion_model.{layer}": (8, 8)})
+    executor = pipeline.components.transformer.handle.executor
+    starts, file = executor.starts, write_lora(tmp_path / "other.safetensors", {f"diffusion_model.{layer}": (8, 8)})
     with pytest.raises(WorkerError, match=f"other.safetensors was made for another model.*{complaint}"):
         pipeline.sample(prompt, settings("ltx-video", loras=(Lora(file_ref(file)),)))
     assert torch.equal(pipeline.sample(prompt, settings("ltx-video")).video, before)
-    assert crew.starts == starts
+    assert executor.starts == starts
 
 
 def test_another_run_reloads_nothing_and_reports_each_step(encoded):
     pipeline, prompt = encoded("ltx-2.3")
     first = pipeline.decode(pipeline.sample(prompt, settings("ltx-2.3")))
-    crew, steps = pipeline.components.transformer.remote.crew, []
-    loads = crew.loads
+    executor, steps = pipeline.components.transformer.handle.executor, []
+    loads = executor.loads
     second = pipeline.decode(pipeline.sample(prompt, settings("ltx-2.3", seed=8), lambda *step: steps.append(step)))
-    assert crew.loads == loads
+    assert executor.loads == loads
     assert steps == [(0, 2), (1, 2), (2, 2)]
     assert (first.frames - second.frames).abs().max() > 0.1
 
@@ -167,7 +167,7 @@ def test_a_pipeline_without_a_launcher_runs_on_one_worker(ltx_folder, encoded):
     launched, prompt = encoded("ltx-video", 1)
     pipeline = open_pipeline(file_ref(ltx_folder("ltx-video")))
     video = pipeline.sample(prompt, settings("ltx-video")).video
-    assert pipeline.components.transformer.remote.size == 1
+    assert pipeline.components.transformer.handle.size == 1
     assert (video - launched.sample(prompt, settings("ltx-video")).video).norm() < 0.05 * video.norm()
 
 
@@ -193,10 +193,10 @@ def test_a_prompt_past_the_limit_gets_a_warning(encoded, caplog):
 @pytest.mark.gpu
 @pytest.mark.parametrize("weights", ["replicate", "shard", "stream"])
 def test_on_gpus(ltx_folder, encoded, weights):
-    from splitreel.workers.caller.config import Placement
+    from splitreel.workers.caller.config import ParallelConfig
 
     on_cpu, prompt = encoded("ltx-2.5")
     expected = on_cpu.decode(on_cpu.sample(prompt, settings("ltx-2.5")))
-    pipeline = on_cpu.on(Placement("0,1" if torch.cuda.device_count() > 1 else "0,0", weights, "ulysses"))
+    pipeline = on_cpu.on(ParallelConfig("0,1" if torch.cuda.device_count() > 1 else "0,0", weights, "ulysses"))
     video = pipeline.decode(pipeline.sample(pipeline.encode(TEXT, NEGATIVE), settings("ltx-2.5")))
     assert (video.frames - expected.frames).square().mean().sqrt() < 0.1 * expected.frames.std()

@@ -15,8 +15,8 @@ from splitreel.models.comfyui import ltx_tiny
 from splitreel.nodes.model_proxy import launch_model
 from splitreel.parallel.hooks import replaced
 from splitreel.parallel.packet import map_leaves
-from splitreel.workers.caller.config import Placement
-from splitreel.workers.caller.model_handle import Remote
+from splitreel.workers.caller.config import ParallelConfig
+from splitreel.workers.caller.model_handle import ModelHandle
 from support import rigs
 from support.in_server import difference, load_model
 from support.ltx_files import FILES
@@ -93,11 +93,11 @@ def run(model, call):
     return loaded(model)(**map_leaves(call, place) | {"timestep": timestep})
 
 
-def compare(name, placement, kinds=None, lora=False, dtype=None):
+def compare(name, parallel_config, kinds=None, lora=False, dtype=None):
     """The error of every kind of call that the model `name` takes, and of its text connectors."""
     stock = load_model(name, dtype and getattr(torch, dtype))
     stock = with_lora(stock) if lora else stock
-    launched, network = launch_model(stock, Placement(**placement)), stock.model.diffusion_model
+    launched, network = launch_model(stock, ParallelConfig(**parallel_config)), stock.model.diffusion_model
     errors = {}
     if hasattr(network, "audio_inner_dim") and kinds is None:
         text = torch.randn(1, 9, 48 if name == "2.0" else ltx_tiny.text_width(network))
@@ -111,27 +111,30 @@ def compare(name, placement, kinds=None, lora=False, dtype=None):
     return errors
 
 
-def costs(name, placement, kind="plain", calls=1):
+def costs(name, parallel_config, kind="plain", calls=1):
     """Each rank's traffic and resident bytes for a call, after the first has loaded and checked everything."""
-    launched = launch_model(load_model(name), Placement(**placement))
+    launched = launch_model(load_model(name), ParallelConfig(**parallel_config))
     network = launched.model.diffusion_model
     for _ in range(calls + 1):
         run(launched, make_call(network, kind, batch=1))
-    remote = network.link.remote
+    handle = network.link.handle
     stored = comfy.utils.load_torch_file(str(Path(folder_paths.models_dir, FILES[name])))
     block_bytes = sum(tensor.nbytes for key, tensor in stored.items() if ".transformer_blocks." in key)
     return {
-        "costs": remote.costs,
+        "costs": handle.costs,
         "blocks": len(network.transformer_blocks),
-        "bytes": remote.call("resident_bytes"),
+        "bytes": handle.call("resident_bytes"),
         "block_bytes": block_bytes,
     }
 
 
-def lora_effects(placement):
+def lora_effects(parallel_config):
     """One launched model, with a LoRA added after the launcher, changed and removed."""
     stock = load_model("2.5")
-    launched, call = launch_model(stock, Placement(**placement)), make_call(stock.model.diffusion_model, "plain")
+    launched, call = (
+        launch_model(stock, ParallelConfig(**parallel_config)),
+        make_call(stock.model.diffusion_model, "plain"),
+    )
     base = run(launched, call)
     return {
         "effect": difference(run(with_lora(launched), call), base),
@@ -141,27 +144,27 @@ def lora_effects(placement):
     }
 
 
-def rig(placement, **options):
-    rigs.install(Placement(**placement), **options)
+def rig(parallel_config, **options):
+    rigs.install(ParallelConfig(**parallel_config), **options)
 
 
-def table_patch(placement):
+def table_patch(parallel_config):
     """A patch on a parameter of a block itself, which is no layer's weight, against stock."""
     stock = load_model("2.5").clone()
     table = stock.model.diffusion_model.transformer_blocks[0].scale_shift_table
     assert stock.add_patches({"diffusion_model.transformer_blocks.0.scale_shift_table": (torch.ones_like(table),)})
     call = make_call(stock.model.diffusion_model, "plain")
-    return difference(run(launch_model(stock, Placement(**placement)), call), run(stock, call))
+    return difference(run(launch_model(stock, ParallelConfig(**parallel_config)), call), run(stock, call))
 
 
-def kept_loras(placement):
+def kept_loras(parallel_config):
     """How many sets of LoRA tensors the workers keep: with a LoRA, after a second load of it, and once it is gone."""
-    launched = launch_model(load_model("2.5"), Placement(**placement))
-    remote, call = launched.model.diffusion_model.link.remote, make_call(launched.model.diffusion_model, "plain")
+    launched = launch_model(load_model("2.5"), ParallelConfig(**parallel_config))
+    handle, call = launched.model.diffusion_model.link.handle, make_call(launched.model.diffusion_model, "plain")
 
     def after_running(model):
         run(model, call)
-        return len(remote.crew.ledgers[remote._key]._slots.keys() - {"patches"})
+        return len(handle.executor.input_caches[handle._key]._slots.keys() - {"patches"})
 
     def forget():
         comfy.model_management.unload_model_and_clones(launched)
@@ -175,19 +178,24 @@ def kept_loras(placement):
     return [*counts, after_running(launched)]
 
 
-def fp8_worker(placement):
+def fp8_worker(parallel_config):
     """The error under weight_dtype=fp8, and whether a worker has made a private copy of a weight that it streams."""
     stock = load_model("2.5", torch.float8_e4m3fn)
-    launched, call = launch_model(stock, Placement(**placement)), make_call(stock.model.diffusion_model, "plain")
+    launched, call = (
+        launch_model(stock, ParallelConfig(**parallel_config)),
+        make_call(stock.model.diffusion_model, "plain"),
+    )
     error = difference(run(launched, call), run(stock, call))
-    return error, Remote(Placement(**placement), "plugins.stock.inspector:Inspector", None).call("mapped_shares")
+    return error, ModelHandle(ParallelConfig(**parallel_config), "plugins.stock.inspector:Inspector", None).call(
+        "mapped_shares"
+    )
 
 
 def under_highvram():
     """The share of the caller's weights that are views of the file, and the errors, as the graph changes."""
     stock = load_model("2.5")
     network, call = stock.model.diffusion_model, make_call(stock.model.diffusion_model, "plain")
-    expected, launched = run(stock, call), launch_model(stock, Placement("cpu:2", layout="ulysses"))
+    expected, launched = run(stock, call), launch_model(stock, ParallelConfig("cpu:2", layout="ulysses"))
     with replaced(comfy.cli_args.args, "highvram", True):
         shares = [mapped_share(network)]
         errors = [difference(run(launched, call), expected)["absolute"]]

@@ -12,7 +12,7 @@ from splitreel.parallel.attention.chooser import Kernels
 from splitreel.parallel.group import Group
 from splitreel.parallel.layout import Layout, Mesh
 from splitreel.parallel.links import DeviceLink
-from splitreel.parallel.planner import Machine, estimate
+from splitreel.parallel.planner import Topology, estimate
 
 CUDA = torch.device("cuda", 0)
 
@@ -40,13 +40,13 @@ def dry_run(layout, rank, blocks):
             group = Group(DeviceLink(), range(layout.workers), rank, CUDA)
             with FlopCounterMode(display=False) as counter:
                 part = ltx_forward.run_part(model, inputs, Mesh.of(group, layout), Kernels("torch", check=False))
-            machine = Machine(1.0, 1.0, 0.0, ("",) * layout.workers)
+            topology = Topology(1.0, 1.0, 0.0, ("",) * layout.workers)
             return {
                 "parameters": sum(weight.numel() for weight in model.parameters()),
                 "output": [list(part["video"].shape), part["video"].device.type],
                 "collectives": group.traffic.collectives,
                 "bytes": group.traffic.bytes_sent,
-                "planned_bytes": estimate(layout, ltx_forward.workload(model, inputs), machine).bytes_sent,
+                "planned_bytes": estimate(layout, ltx_forward.workload(model, inputs), topology).bytes_sent,
                 "flops": counter.get_total_flops(),
             }
     finally:

@@ -2,9 +2,9 @@
 
 import gc
 
-from splitreel.models.runner import ModelRunner
+from splitreel.models.runner import TransformerRunner
 from splitreel.parallel.weights.pieces import take_apart
-from splitreel.workers.worker.context import Resident
+from splitreel.workers.worker.context import ModelRunner
 
 
 def mapped_share(module):
@@ -16,8 +16,8 @@ def mapped_share(module):
     return mapped / sum(piece.nbytes for piece in pieces)
 
 
-class Inspector(Resident):
-    def mapped_shares(self, job):
+class Inspector(ModelRunner):
+    def mapped_shares(self, ctx):
         """Of the blocks of each model on this worker."""
-        runners = [each for each in gc.get_objects() if issubclass(type(each), ModelRunner)]
+        runners = [each for each in gc.get_objects() if issubclass(type(each), TransformerRunner)]
         return [mapped_share(runner.adapter.weights.model.transformer_blocks) for runner in runners]

@@ -28,10 +28,10 @@ from splitreel.parallel.group import Group
 from splitreel.parallel.hooks import replaced
 from splitreel.parallel.layout import Layout
 from splitreel.parallel.packet import Packet
-from splitreel.workers.caller.config import Placement
-from splitreel.workers.caller.input_cache import Ledger
-from splitreel.workers.worker.context import Job
-from splitreel.workers.worker.model_cache import Shelf
+from splitreel.workers.caller.config import ParallelConfig
+from splitreel.workers.caller.input_cache import InputCache
+from splitreel.workers.worker.context import WorkerContext
+from splitreel.workers.worker.model_cache import ModelCache
 from support.allocator import PROFILES, CountingAllocator, LaggingLink
 
 
@@ -58,21 +58,21 @@ class Rank:
         self.profile, self.link, self.notes = profile, LaggingLink(), {}
         # What plans leave free is for the allocator's fragments, so no tensor may need it.
         self.allocator = CountingAllocator(profile.capacity(rank) - memory.GPU_RESERVE_BYTES)
-        self.shelf, self.ledger = Shelf(META), Ledger()
+        self.cache, self.input_cache = ModelCache(META), InputCache()
         group = Group(self.link, range(len(profile.cards)), rank, META)
         group.share_numbers = self._budgets
-        self.job = Job(group, profile.machine, Kernels(check=False), note=self.notes.__setitem__)
+        self.ctx = WorkerContext(group, profile.topology, Kernels(check=False), note=self.notes.__setitem__)
         # As on a GPU, compute in bfloat16, with fused attention.
         with replaced(comfy.model_management, "unet_manual_cast", lambda *_: torch.bfloat16):
-            self.runner = self.shelf._residents["model"] = ComfyRunner(self.job, source(blocks))
-        self.runner.adapter.check_split = lambda job: None
+            self.runner = self.cache._runners["model"] = ComfyRunner(self.ctx, source(blocks))
+        self.runner.adapter.check_split = lambda ctx: None
         self.network = self.runner.adapter.weights.model
         self.whole = sum(weight.nbytes for weight in self.network.transformer_blocks.state_dict().values())
         self.block = self.whole // len(self.network.transformer_blocks)
 
     def _budgets(self, free, *sizes):
-        mine = self.profile.capacity(self.job.group.rank)
-        return [[free + self.profile.capacity(rank) - mine, *sizes] for rank in range(self.job.group.size)]
+        mine = self.profile.capacity(self.ctx.group.rank)
+        return [[free + self.profile.capacity(rank) - mine, *sizes] for rank in range(self.ctx.group.size)]
 
     @contextmanager
     def device(self):
@@ -89,23 +89,23 @@ class Rank:
     def step(self, size, compute=True, **loras):
         """One call. Unless it is to `compute` or has weights to fetch, it stops once they are placed."""
         call = released_call(self.network, size) | {"transformer_options": {}}
-        arguments = self.ledger.prepare({"inputs": {"arguments": call, "backend": "pytorch"}, **loras})
-        self.job, traffic = replace(self.job, number=self.job.number + 1), self.job.group.traffic
+        arguments = self.input_cache.prepare({"inputs": {"arguments": call, "backend": "pytorch"}, **loras})
+        self.ctx, traffic = replace(self.ctx, number=self.ctx.number + 1), self.ctx.group.traffic
         traffic.reset()
         facts, run_shard = {"sent": Packet(arguments["new"]).size}, self.runner.adapter.run_shard
 
-        def measured(job, inputs, mesh):
+        def measured(ctx, inputs, mesh):
             facts.update(placed=traffic.uploaded_bytes, held=self.runner.held_bytes)
             facts["estimate"] = self.runner.adapter.activation_bytes(inputs, mesh.layout)
             self.allocator.peak = self.allocator.alive
             # A pass that fetches nothing holds what `counted_activations` has counted, and takes long to count again.
             if compute or self.runner.weights.offloaded or self.runner.weights.sharded_bytes:
-                run_shard(job, inputs, mesh)
+                run_shard(ctx, inputs, mesh)
 
         with self.device(), replaced(self.runner.adapter, "run_shard", measured):
-            self.runner.forward(self.job, **self.shelf.restore_arguments("model", arguments))
+            self.runner.forward(self.ctx, **self.cache.restore_arguments("model", arguments))
             self.link.finish()
-        if self.job.idle:
+        if self.ctx.idle:
             return None
         facts["moved"] = traffic.uploaded_bytes - facts["placed"] + traffic.bytes_sent["weights"]
         return facts | {"peak": self.allocator.peak, "layout": self.notes["layout"].partition(" on ")[0]}
@@ -115,7 +115,7 @@ class Rank:
 def counted_activations(size, layout):
     """With every weight resident, the peak beyond them is the activations alone."""
     rank = Rank(PROFILES["8 x H100"], 0, blocks=3)  # each block has the same peak
-    rank.job.layout = layout
+    rank.ctx.layout = layout
     facts = rank.step(size)
     assert str(Layout.parse(layout) if layout != "single" else Layout()) == facts["layout"]
     return facts["peak"] - facts["held"]
@@ -174,7 +174,7 @@ def changes():
     report["dtypes"] = sorted({str(block.attn1.to_q.weight._qdata.dtype) for block in rank.network.transformer_blocks})
     with rank.device():
         before = rank.allocator.alive
-        rank.shelf.make_room(rank.allocator.capacity - before + 2 * 10**9)
+        rank.cache.make_room(rank.allocator.capacity - before + 2 * 10**9)
         report["freed"] = before - rank.allocator.alive
     step("after the shortage", style)
     return report
@@ -190,8 +190,8 @@ def sparse_step(name):
     with mapping_model():
         stock = comfy.sd.load_diffusion_model(str(Path(folder_paths.models_dir, name)), {"dtype": torch.bfloat16})
     stock.add_object_patch("manual_cast_dtype", torch.bfloat16)  # as on a GPU; a CPU would cast every weight
-    launched = launch_model(stock, Placement("cpu:2", layout="ulysses"))
+    launched = launch_model(stock, ParallelConfig("cpu:2", layout="ulysses"))
     network = calls.loaded(launched)
     video, _ = calls.run(launched, calls.make_call(network, "two_tokens", batch=1))
     assert video.isfinite().all() and video.std() > 0
-    return network.link.remote.costs
+    return network.link.handle.costs

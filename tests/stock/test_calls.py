@@ -28,13 +28,15 @@ def assert_within(errors, measure, limit):
 @pytest.mark.parametrize("count", [1, 2, 3, 4])
 @pytest.mark.parametrize("name", FAMILIES)
 def test_float32_calls_match_stock(comfy, name, count):
-    assert_within(comfy.call("stock.calls:compare", name=name, placement=on(count)), "absolute", 1e-4)
+    assert_within(comfy.call("stock.calls:compare", name=name, parallel_config=on(count)), "absolute", 1e-4)
 
 
 @pytest.mark.parametrize("count", [1, 2, 3, 4])
 @pytest.mark.parametrize(("name", "lora"), [("2.5", True), ("2.3-fp8", False), ("2.5-int8", False), ("2.5-int8", True)])
 def test_loras_and_quantised_files_match_stock(comfy, name, lora, count):
-    errors = comfy.call("stock.calls:compare", name=name, placement=on(count), lora=lora, kinds=["plain", "iclora"])
+    errors = comfy.call(
+        "stock.calls:compare", name=name, parallel_config=on(count), lora=lora, kinds=["plain", "iclora"]
+    )
     assert_within(errors, *(("absolute", 1e-4) if name == "2.5" else ("relative", 0.02)))
 
 
@@ -45,18 +47,20 @@ def test_loras_and_quantised_files_match_stock(comfy, name, lora, count):
 )
 def test_every_layout_matches_stock(comfy, name, layout):
     kinds = HARD_KINDS + ["stg", "ref_audio", "video_only", "i2v_audio_given"] * (name != "video")
-    assert_within(comfy.call("stock.calls:compare", name=name, placement=on(4, layout), kinds=kinds), "absolute", 1e-4)
+    assert_within(
+        comfy.call("stock.calls:compare", name=name, parallel_config=on(4, layout), kinds=kinds), "absolute", 1e-4
+    )
 
 
 @pytest.mark.parametrize("kernel", ["torch", "chunked", "reference"])
 def test_every_kernel_matches_stock(comfy, kernel):
-    errors = comfy.call("stock.calls:compare", name="2.3", placement=on(3, kernel=kernel), kinds=HARD_KINDS)
+    errors = comfy.call("stock.calls:compare", name="2.3", parallel_config=on(3, kernel=kernel), kinds=HARD_KINDS)
     assert_within(errors, "absolute", 1e-4)
 
 
 @pytest.mark.parametrize(("name", "layout"), [("video", "ulysses"), ("2.5", "ulysses"), ("2.5", "ring")])
 def test_bfloat16_stays_within_its_rounding(comfy, name, layout):
-    errors = comfy.call("stock.calls:compare", name=name, placement=on(3, layout), dtype="bfloat16")
+    errors = comfy.call("stock.calls:compare", name=name, parallel_config=on(3, layout), dtype="bfloat16")
     assert_within(errors, "relative", 0.03)
 
 
@@ -65,13 +69,13 @@ def test_bfloat16_stays_within_its_rounding(comfy, name, layout):
     ("name", "lora"), [("video", False), ("2.0", False), ("2.5", True), ("2.3-fp8", False), ("2.5-int8", True)]
 )
 def test_sharded_and_streamed_weights_match_stock(comfy, name, lora, weights):
-    errors = comfy.call("stock.calls:compare", name=name, placement=on(4, weights=weights), lora=lora)
+    errors = comfy.call("stock.calls:compare", name=name, parallel_config=on(4, weights=weights), lora=lora)
     assert_within(errors, *(("relative", 0.02) if "-" in name else ("absolute", 1e-4)))
 
 
 @pytest.mark.parametrize("weights", ["replicate", "shard", "stream"])
 def test_a_lora_after_the_launcher_applies_changes_and_comes_off(comfy, weights):
-    effects = comfy.call("stock.calls:lora_effects", placement=on(2, weights=weights))
+    effects = comfy.call("stock.calls:lora_effects", parallel_config=on(2, weights=weights))
     assert effects.pop("effect")["absolute"] > 0.05
     assert effects["removed"]["absolute"] == 0
     assert_within(effects, "absolute", 1e-4)
@@ -81,17 +85,19 @@ def test_a_lora_after_the_launcher_applies_changes_and_comes_off(comfy, weights)
 def rig(comfy):
     """Two workers on the strict link, with forced copies and devices of a given size."""
     yield lambda capacity=None: comfy.call(
-        "stock.calls:rig", placement=on(2), strict=True, copies=True, capacity=capacity and [capacity] * 2
+        "stock.calls:rig", parallel_config=on(2), strict=True, copies=True, capacity=capacity and [capacity] * 2
     )
-    comfy.call("stock.calls:rig", placement=on(2))
+    comfy.call("stock.calls:rig", parallel_config=on(2))
 
 
 @pytest.mark.parametrize("weights", MODES)
 @pytest.mark.parametrize(("name", "capacity"), [("2.5-deep", 15_000_000), ("2.5-deep-int8", 7_500_000)])
 def test_a_model_that_only_partly_fits_matches_stock_on_the_rigs(comfy, rig, name, capacity, weights):
     rig(None if weights == "shard" else capacity)
-    placement = on(2, "ulysses" if "int8" in name else "ring=2 relay", weights=weights)
-    errors = comfy.call("stock.calls:compare", name=name, placement=placement, lora=True, kinds=["plain", "iclora"])
+    parallel_config = on(2, "ulysses" if "int8" in name else "ring=2 relay", weights=weights)
+    errors = comfy.call(
+        "stock.calls:compare", name=name, parallel_config=parallel_config, lora=True, kinds=["plain", "iclora"]
+    )
     assert_within(errors, *(("relative", 0.02) if "int8" in name else ("absolute", 1e-4)))
     note = comfy.pool("cpu:2")["notes"]["weights"]
     assert note.startswith(weights if weights in ("shard", "stream") else "partial"), note
@@ -105,32 +111,34 @@ def test_a_cancel_on_the_rigs_keeps_the_workers(comfy, rig, weights):
     comfy.post("/interrupt")
     with pytest.raises(PromptFailed, match="interrupted"):
         comfy.wait(prompt, 60)
-    errors = comfy.call("stock.calls:compare", name="2.5-deep", placement=launcher, kinds=["plain"])
+    errors = comfy.call("stock.calls:compare", name="2.5-deep", parallel_config=launcher, kinds=["plain"])
     assert_within(errors, "absolute", 1e-4)
     assert comfy.pool("cpu:2")["starts"] == before["starts"]
 
 
 def test_a_relay_uploads_no_weight_twice(comfy, rig):
     rig()
-    report = comfy.call("stock.calls:costs", name="2.5", placement=on(2, "ring=2 chunks=2 relay", weights="stream"))
+    report = comfy.call(
+        "stock.calls:costs", name="2.5", parallel_config=on(2, "ring=2 chunks=2 relay", weights="stream")
+    )
     assert [cost["uploaded_bytes"] for cost in report["costs"]] == [report["block_bytes"]] * 2
 
 
 @pytest.mark.parametrize("weights", MODES)
 def test_a_patch_on_a_blocks_own_table_does_what_it_does_in_stock(comfy, weights):
-    assert comfy.call("stock.calls:table_patch", placement=on(2, weights=weights))["absolute"] <= 1e-4
+    assert comfy.call("stock.calls:table_patch", parallel_config=on(2, weights=weights))["absolute"] <= 1e-4
 
 
 def test_workers_keep_a_loras_tensors_once_and_only_while_comfyui_does(comfy):
     comfy.post("/free", {"unload_models": True, "free_memory": True})  # earlier graphs' LoRAs are still cached
-    comfy.call("stock.calls:rig", placement=on(2))
-    assert comfy.call("stock.calls:kept_loras", placement=on(2)) == [1, 1, 1, 0]
+    comfy.call("stock.calls:rig", parallel_config=on(2))
+    assert comfy.call("stock.calls:kept_loras", parallel_config=on(2)) == [1, 1, 1, 0]
 
 
 @linux
 def test_fp8_weights_are_cast_on_the_device_and_not_copied_on_the_host(comfy, rig):
     rig()
-    error, mapped = comfy.call("stock.calls:fp8_worker", placement=on(2, weights="stream"))
+    error, mapped = comfy.call("stock.calls:fp8_worker", parallel_config=on(2, weights="stream"))
     assert error["absolute"] <= 1e-4 and mapped == [[1.0], [1.0]]
 
 
@@ -141,7 +149,7 @@ def test_under_highvram_the_callers_copy_gives_way_and_comes_back(comfy):
 
 
 def test_an_ltx_2_block_takes_three_collectives_and_sends_no_video_for_audio(comfy):
-    report = comfy.call("stock.calls:costs", name="2.5", placement=on(4, "ulysses=4"))
+    report = comfy.call("stock.calls:costs", name="2.5", parallel_config=on(4, "ulysses=4"))
     for cost in report["costs"]:
         assert cost["collectives"] == dict.fromkeys(["ulysses_in", "ulysses_out", "replicated"], report["blocks"])
         # To each of 3 peers: 13 audio tokens x 8 heads x (8 channels and a log-sum-exp), in float32.
@@ -151,6 +159,6 @@ def test_an_ltx_2_block_takes_three_collectives_and_sends_no_video_for_audio(com
 
 
 def test_an_ltx_video_block_takes_two_collectives(comfy):
-    report = comfy.call("stock.calls:costs", name="video", placement=on(2, "ulysses=2"))
+    report = comfy.call("stock.calls:costs", name="video", parallel_config=on(2, "ulysses=2"))
     for cost in report["costs"]:
         assert cost["collectives"] == dict.fromkeys(["ulysses_in", "ulysses_out"], report["blocks"])

@@ -7,7 +7,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from splitreel.parallel.planner import Machine
+from splitreel.parallel.planner import Topology
 
 GIB = 1 << 30
 # A CUDA context and a desktop take this much of a card before any tensor does.
@@ -26,12 +26,12 @@ class Profile:
         return self.cards[rank] * GIB - SYSTEM_BYTES[self.system]
 
     @property
-    def machine(self):
+    def topology(self):
         uploads = tuple(max(rate, 1.2 * self.link) * 1e9 for rate in self.uploads)
         hosts = ("main",) * len(self.cards)
         if len(self.uploads) != 2:  # NVLink, which does not pass through the host
             uploads = tuple(rate * 1e9 for rate in self.uploads)
-        return Machine(min(self.teraflops) * 1e12, self.link * 1e9, 1e-4, hosts, upload_rates=uploads)
+        return Topology(min(self.teraflops) * 1e12, self.link * 1e9, 1e-4, hosts, upload_rates=uploads)
 
 
 PROFILES = {

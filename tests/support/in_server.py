@@ -7,7 +7,7 @@ import folder_paths
 import torch
 
 from splitreel.workers.caller import executors
-from splitreel.workers.caller.config import Placement
+from splitreel.workers.caller.config import ParallelConfig
 from support.ltx_files import FILES
 
 _kept = {}
@@ -49,7 +49,7 @@ def difference(a, b):
 
 
 def status(devices):
-    return executors.crew_for(Placement(devices).team()).status()
+    return executors.executor_for(ParallelConfig(devices).device_set()).status()
 
 
 def keep(a, name):

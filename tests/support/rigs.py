@@ -10,8 +10,8 @@ import torch
 from splitreel.parallel import memory
 from splitreel.parallel.hooks import replaced
 from splitreel.workers.caller import executors
-from splitreel.workers.caller.model_handle import Remote
-from splitreel.workers.worker.context import Resident
+from splitreel.workers.caller.model_handle import ModelHandle
+from splitreel.workers.worker.context import ModelRunner
 
 POISON = 0xFF  # as a float of any width, NaN
 _installed = ExitStack()
@@ -62,46 +62,46 @@ def forced_copies():
     return replaced(memory, "reads_host_memory", lambda device: False)
 
 
-class Rig(Resident):
+class Rig(ModelRunner):
     """Changes its worker until it is called again."""
 
-    def install(self, job, strict=False, copies=False, capacity=None, upload_rate=math.inf):
+    def install(self, ctx, strict=False, copies=False, capacity=None, upload_rate=math.inf):
         """`capacity` is the device's bytes, by rank; of those, only the models' weights count as taken."""
         _installed.close()
-        worker = _worker_of(job)
-        for name in ("link", "weights_link") if strict and job.group.link else ():
-            _installed.enter_context(replaced(job.group, name, StrictLink(getattr(job.group, name))))
+        worker = _worker_of(ctx)
+        for name in ("link", "weights_link") if strict and ctx.group.link else ():
+            _installed.enter_context(replaced(ctx.group, name, StrictLink(getattr(ctx.group, name))))
         if copies:
             _installed.enter_context(forced_copies())
-            machine = replace(job.machine, upload_rates=(upload_rate,) * job.group.size)
-            _installed.enter_context(replaced(worker, "_machine", machine))
+            topology = replace(ctx.topology, upload_rates=(upload_rate,) * ctx.group.size)
+            _installed.enter_context(replaced(worker, "_topology", topology))
         if capacity is not None:
-            residents = worker._shelf._residents
+            models = worker._models._runners
             _installed.enter_context(replaced(worker, "_sharers", 1))
 
             def free_bytes(device):
-                return capacity[job.group.rank] - sum(resident.held_bytes for resident in residents.values())
+                return capacity[ctx.group.rank] - sum(runner.held_bytes for runner in models.values())
 
             _installed.enter_context(replaced(memory, "free_bytes", free_bytes))
 
 
-def _worker_of(job):
-    return next(cell.cell_contents for cell in job.make_room.__closure__ if hasattr(cell.cell_contents, "_shelf"))
+def _worker_of(ctx):
+    return next(cell.cell_contents for cell in ctx.make_room.__closure__ if hasattr(cell.cell_contents, "_models"))
 
 
-def install(placement, fresh=True, **options):
-    """Put a rig on the placement's workers, or with no options take it off. `fresh` first releases their models."""
-    remote = Remote(placement, "plugins.support.rigs:Rig", None)
+def install(parallel_config, fresh=True, **options):
+    """Put a rig on the configuration's workers, or with no options take it off. `fresh` first releases their models."""
+    handle = ModelHandle(parallel_config, "plugins.support.rigs:Rig", None)
     if fresh:
-        with executors.turn_of(remote.crew):
-            remote.crew.drop()
-    remote.call("install", options)
+        with executors.turn_of(handle.executor):
+            handle.executor.drop()
+    handle.call("install", options)
 
 
 @contextmanager
-def rigged(placement, **options):
-    install(placement, **options)
+def rigged(parallel_config, **options):
+    install(parallel_config, **options)
     try:
-        yield placement
+        yield parallel_config
     finally:
-        install(placement)
+        install(parallel_config)

@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 
 
-class Host:
+class AppHooks:
     # How a user can tell whether a fault lies in the splitting.
     how_to_isolate = "use a single device to see whether the job runs there"
 
@@ -24,13 +24,13 @@ class Host:
         return Path(os.environ.get("SPLITREEL_CLUSTERS") or default)
 
 
-_current = Host()
+_current = AppHooks()
 
 
-def current_host() -> Host:
+def current_hooks() -> AppHooks:
     return _current
 
 
-def set_host(host: Host) -> None:
+def set_hooks(host: AppHooks) -> None:
     global _current
     _current = host

@@ -8,13 +8,13 @@ from ...parallel import links
 from ...parallel.attention.chooser import KERNEL_NAMES
 from ...parallel.layout import LAYOUT_NAMES, Layout
 from ...parallel.weights.budget import WEIGHT_MODES
-from .app_hooks import current_host
+from .app_hooks import current_hooks
 from .clusters import Cluster, read_cluster
 from .devices import Device, cluster_name, hidden_gpus_notice, parse_devices
 
 
 @dataclass(frozen=True)
-class Team:
+class DeviceSet:
     """The workers of one pool: those beside the caller first, then those of a cluster's other hosts."""
 
     local: tuple[Device, ...]
@@ -36,7 +36,7 @@ class Team:
 
 
 @dataclass(frozen=True)
-class Placement:
+class ParallelConfig:
     """Checked when it is made, before any process starts."""
 
     devices: str = "auto"
@@ -50,26 +50,26 @@ class Placement:
                 raise ValueError(f'{name} "{getattr(self, name)}" is not known. Use one of {", ".join(allowed)}.')
         if self.layout not in LAYOUT_NAMES:
             Layout.parse(self.layout)
-        self.team()
+        self.device_set()
 
-    def team(self) -> Team:
+    def device_set(self) -> DeviceSet:
         """The workers that `devices` asks for, or the first of them alone where torch cannot link them."""
-        team = self._asked_for()
-        if team.size == 1 or (obstacle := links.why_unlinkable()) is None:
-            return team
-        if team.cluster:
+        device_set = self._asked_for()
+        if device_set.size == 1 or (obstacle := links.why_unlinkable()) is None:
+            return device_set
+        if device_set.cluster:
             raise ValueError(f"This host cannot join a cluster: {obstacle}. Install another build of torch.")
-        return Team(team.local[:1])
+        return DeviceSet(device_set.local[:1])
 
     def notice(self) -> str | None:
         """Why there are fewer workers than the user would expect, and the fix."""
-        if self.team() != self._asked_for():
+        if self.device_set() != self._asked_for():
             return f"Only one worker runs, because {links.why_unlinkable()}. Install another build of torch"
         return hidden_gpus_notice(self.devices)
 
-    def _asked_for(self) -> Team:
+    def _asked_for(self) -> DeviceSet:
         name = cluster_name(self.devices)
         if name is None:
-            return Team(parse_devices(self.devices))
-        cluster = read_cluster(current_host().clusters_file(), name)
-        return Team(parse_devices(cluster.devices), cluster)
+            return DeviceSet(parse_devices(self.devices))
+        cluster = read_cluster(current_hooks().clusters_file(), name)
+        return DeviceSet(parse_devices(cluster.devices), cluster)

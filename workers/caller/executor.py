@@ -1,4 +1,4 @@
-"""The workers of one team over time: a pool, and a fresh one whenever that has failed."""
+"""The workers of one device set over time: a pool, and a fresh one whenever that has failed."""
 
 from __future__ import annotations
 
@@ -9,23 +9,23 @@ from collections import Counter, deque
 from typing import Any
 
 from ...parallel.links import usable_backends
-from .app_hooks import current_host
-from .config import Placement, Team
+from .app_hooks import current_hooks
+from .config import DeviceSet, ParallelConfig
 from .errors import WorkerError
-from .input_cache import Ledger
+from .input_cache import InputCache
 from .pool import Pool
 from .worker_handle import MAIN_HOST
 
 logger = logging.getLogger("splitreel")
 
 
-class Crew:
-    def __init__(self, team: Team) -> None:
-        self.team = team
+class Executor:
+    def __init__(self, device_set: DeviceSet) -> None:
+        self.device_set = device_set
         self.turn = threading.Lock()  # held for the length of a job
         self.pool: Pool | None = None
-        self.ledgers: dict[str, Ledger] = {}
-        self.users: Counter[str] = Counter()  # live handles per resident; "" counts holds on the workers themselves
+        self.input_caches: dict[str, InputCache] = {}
+        self.users: Counter[str] = Counter()  # live handles per runner; "" counts holds on the workers themselves
         self.unused_since: dict[str, float] = {}
         self.used_at = time.monotonic()
         self.notes: dict[str, str] = {}
@@ -41,23 +41,23 @@ class Crew:
         return pool if pool is not None and pool.failure is None else None
 
     def missing_bytes(self, key: str, gpu: int | None) -> int | None:
-        """The weights of a resident that its workers on a device have yet to bring there; None if it is not loaded."""
+        """The weights of a runner that its workers on a device have yet to bring there; None if it is not loaded."""
         pool = self.live_pool
-        if pool is None or key not in pool.residents:
+        if pool is None or key not in pool.models:
             return None
-        local = zip(pool.members, self.team.local, strict=False)
-        return sum(member.missing_bytes.get(key, 0) for member, device in local if device.gpu == gpu)
+        local = zip(pool.workers, self.device_set.local, strict=False)
+        return sum(worker.missing_bytes.get(key, 0) for worker, device in local if device.gpu == gpu)
 
     def ready_pool(self) -> Pool:
         """The pool, started if need be, on the first backend that passes the start-up check. Hold `turn`."""
         if pool := self.live_pool:
             return pool
-        self.ledgers.clear()
+        self.input_caches.clear()
         backends, cause = self._backends or usable_backends(), ""
         while True:
             self.starts += 1
-            logger.info("Splitreel: starting %d worker(s) on %s", self.team.size, self.team)
-            pool = self.pool = Pool(self.team, self.note, self.record_error)
+            logger.info("Splitreel: starting %d worker(s) on %s", self.device_set.size, self.device_set)
+            pool = self.pool = Pool(self.device_set, self.note, self.record_error)
             try:
                 pool.start(backends[0])
                 break
@@ -75,11 +75,11 @@ class Crew:
         if self.notes.get(topic) != text:
             self.notes[topic] = text
             logger.info("Splitreel %s: %s", topic, text)
-        current_host().note(topic, text)
+        current_hooks().note(topic, text)
 
-    def tell_of(self, placement: Placement) -> None:
-        """Warn, once, if `placement` gets fewer workers than it seems to ask for."""
-        notice = placement.notice()
+    def tell_of(self, parallel_config: ParallelConfig) -> None:
+        """Warn, once, if `parallel_config` gets fewer workers than it seems to ask for."""
+        notice = parallel_config.notice()
         if notice and self.notes.get("devices") != notice:
             self.notes["devices"] = notice
             logger.warning("Splitreel: %s.", notice)
@@ -101,18 +101,18 @@ class Crew:
         self.unused_since[key] = time.monotonic()
 
     def unused(self, seconds: float) -> list[str]:
-        """Residents that no handle has referred to for so long."""
+        """Runners that no handle has referred to for so long."""
         pool, now = self.live_pool, time.monotonic()
-        keys = pool.residents if pool else []
+        keys = pool.models if pool else []
         return [key for key in keys if self.users[key] <= 0 and now - self.unused_since.get(key, 0.0) >= seconds]
 
     def forget(self, keys: list[str]) -> None:
         for key in keys:
-            self.ledgers.pop(key, None)
+            self.input_caches.pop(key, None)
 
     def drop(self, keys: list[str] | None = None) -> None:
-        """Release these residents, or all. Hold `turn`."""
-        keys = list(self.ledgers) if keys is None else keys
+        """Release these runners, or all. Hold `turn`."""
+        keys = list(self.input_caches) if keys is None else keys
         self.forget(keys)
         if keys:
             self._tidy({"op": "drop", "keys": keys})
@@ -128,13 +128,13 @@ class Crew:
 
     def status(self) -> dict[str, Any]:
         pool = self.live_pool
-        facts = pool.members[0].facts if pool else {}
-        machine = facts.get("machine", {})
-        speeds = {name: machine.get(name) for name in ("bandwidth", "host_bandwidth")}
-        cluster, links = self.team.cluster, facts.get("host_links", {})
-        hosts = [(MAIN_HOST, len(self.team.local)), *(cluster.hosts if cluster else ())]
+        facts = pool.workers[0].facts if pool else {}
+        topology = facts.get("machine", {})
+        speeds = {name: topology.get(name) for name in ("bandwidth", "host_bandwidth")}
+        cluster, links = self.device_set.cluster, facts.get("host_links", {})
+        hosts = [(MAIN_HOST, len(self.device_set.local)), *(cluster.hosts if cluster else ())]
         return {
-            "devices": str(self.team),
+            "devices": str(self.device_set),
             "state": "stopped" if not pool else "starting" if not pool.ready else "busy" if pool.busy else "idle",
             "link": facts.get("link", ""),
             # Bytes per second inside a host and between hosts; None where there is no such link.
@@ -145,11 +145,11 @@ class Crew:
             "last_error_at": self.last_error_at,
             "seconds": self.seconds,
             "wait_seconds": self.wait_seconds,
-            "models": len(pool.residents) if pool else 0,
+            "models": len(pool.models) if pool else 0,
             "starts": self.starts,
             "loads": self.loads,
             "calls": self.calls,
-            "workers": [member.status() for member in pool.members] if pool else [],
+            "workers": [worker.status() for worker in pool.workers] if pool else [],
         }
 
     def _tidy(self, message: dict[str, Any]) -> None:

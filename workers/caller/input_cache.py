@@ -1,4 +1,4 @@
-"""Arguments that cross once, and then stay with their resident on the workers. Workers must not write to them."""
+"""Arguments that cross once, and then stay with their runner on the workers. Workers must not write to them."""
 
 from __future__ import annotations
 
@@ -33,8 +33,8 @@ class Versioned:
     is_needed: Callable[[], bool] = lambda: True  # once this is false, the workers let the value go
 
 
-class Ledger:
-    """The caller's record of what one resident's workers keep."""
+class InputCache:
+    """The caller's record of what one runner's workers keep."""
 
     def __init__(self) -> None:
         self._tensors: dict[str, torch.Tensor] = {}  # the least recently used first
@@ -42,8 +42,8 @@ class Ledger:
         self._is_needed: dict[str, Callable[[], bool]] = {}  # by slot
         self._numbers = itertools.count()
 
-    def copy(self) -> Ledger:
-        other = Ledger()
+    def copy(self) -> InputCache:
+        other = InputCache()
         other._tensors, other._slots = dict(self._tensors), dict(self._slots)
         other._is_needed, other._numbers = dict(self._is_needed), self._numbers
         return other

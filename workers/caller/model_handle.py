@@ -12,10 +12,10 @@ from typing import Any
 
 from ...parallel.packet import Packet
 from . import executors
-from .app_hooks import current_host
-from .config import Placement
+from .app_hooks import current_hooks
+from .config import ParallelConfig
 from .errors import WorkerError
-from .input_cache import Ledger
+from .input_cache import InputCache
 
 logger = logging.getLogger("splitreel")
 
@@ -27,31 +27,38 @@ class PerRank:
     values: Sequence[Any]
 
 
-class Remote:
-    """`factory` names a Resident class below this package, as "models.some.module:Class"; `source` is its plain data.
+class ModelHandle:
+    """`factory` names a ModelRunner class below this package, as "models.some.module:Class", and `source` is its data.
 
-    Handles with the same factory and source share one resident per worker. Nothing starts or loads before the first
-    call, and the resident is released some time after its last handle has gone. `weight_bytes` is what it takes of one
+    Handles with the same factory and source share one runner per worker. Nothing starts or loads before the first
+    call, and the runner is released some time after its last handle has gone. `weight_bytes` is what it takes of one
     GPU, where known; the caller's own models leave a shared GPU only if that much is not free.
     """
 
-    def __init__(self, placement: Placement, factory: str, source: Any, weight_bytes: int | None = None) -> None:
-        self.placement, self._factory, self._source, self._weight_bytes = placement, factory, source, weight_bytes
-        self.crew = executors.crew_for(placement.team())
-        self.crew.tell_of(placement)
-        identity = Packet([factory, source, placement.weights])
+    def __init__(
+        self, parallel_config: ParallelConfig, factory: str, source: Any, weight_bytes: int | None = None
+    ) -> None:
+        self.parallel_config, self._factory, self._source, self._weight_bytes = (
+            parallel_config,
+            factory,
+            source,
+            weight_bytes,
+        )
+        self.executor = executors.executor_for(parallel_config.device_set())
+        self.executor.tell_of(parallel_config)
+        identity = Packet([factory, source, parallel_config.weights])
         self._key = hashlib.sha256(identity.header + bytes(identity.payload)).hexdigest()[:20]
-        self.crew.add_user(self._key, 1)
-        weakref.finalize(self, self.crew.add_user, self._key, -1)
+        self.executor.add_user(self._key, 1)
+        weakref.finalize(self, self.executor.add_user, self._key, -1)
         # Of the last call: each rank's result, and its seconds, wait_seconds, collectives, bytes_sent and peak_bytes.
         self.results: list[Any] = []
         self.costs: list[dict[str, Any]] = []
 
     @property
     def size(self) -> int:
-        return self.crew.team.size
+        return self.executor.device_set.size
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Remote:
+    def __deepcopy__(self, memo: dict[int, Any]) -> ModelHandle:
         return self
 
     def call(
@@ -79,45 +86,45 @@ class Remote:
         self, method: str, arguments: dict[str, Any] | None = None, *, working_bytes: int = 0
     ) -> Generator[tuple[int, Any], None, None]:
         """Like `call`, but yields (rank, piece) and leaves `results`. Use `closing`: closing it early cancels."""
-        crew, key, placement = self.crew, self._key, self.placement
-        with executors.turn_of(crew):
+        executor, key, parallel_config = self.executor, self._key, self.parallel_config
+        with executors.turn_of(executor):
             try:
                 self._make_room(working_bytes)
-                executors.start(crew)
-                pool = crew.ready_pool()
-                loading = key not in pool.residents
-                dropped = crew.unused(0) if loading else []
-                ledger = crew.ledgers.get(key, Ledger()).copy()
+                executors.start(executor)
+                pool = executor.ready_pool()
+                loading = key not in pool.models
+                dropped = executor.unused(0) if loading else []
+                input_cache = executor.input_caches.get(key, InputCache()).copy()
                 message = {"op": "call", "key": key, "factory": self._factory, "source": self._source, "drop": dropped}
-                message.update(method=method, weights=placement.weights, layout=placement.layout)
-                message.update(ledger.prepare(arguments or {}), kernel=placement.kernel)
+                message.update(method=method, weights=parallel_config.weights, layout=parallel_config.layout)
+                message.update(input_cache.prepare(arguments or {}), kernel=parallel_config.kernel)
                 run = pool.submit(_deal(message, self.size))
-                crew.forget(dropped)
-                crew.ledgers[key] = ledger
-                crew.loads += loading
-                crew.calls += 1
+                executor.forget(dropped)
+                executor.input_caches[key] = input_cache
+                executor.loads += loading
+                executor.calls += 1
                 replies = yield from pool.follow(run)
             except WorkerError as error:
-                crew.record_error(error)
+                executor.record_error(error)
                 if error.trace:
                     logger.error("Splitreel worker's traceback:\n%s", error.trace)
                 raise
         if replies[0]["kernels"]:
-            crew.note("kernel", " and ".join(replies[0]["kernels"]))
+            executor.note("kernel", " and ".join(replies[0]["kernels"]))
         self.results = [reply["result"] for reply in replies]
         self.costs = [reply["cost"] for reply in replies]
-        crew.record_call(self.costs)
+        executor.record_call(self.costs)
 
     def _make_room(self, working_bytes: int) -> None:
         """Workers keep what fits in the memory that they find free, so idle models must leave before they look."""
-        gpus = self.crew.team.gpus
+        gpus = self.executor.device_set.gpus
         for gpu in set(gpus):
-            weights = self.crew.missing_bytes(self._key, gpu)
+            weights = self.executor.missing_bytes(self._key, gpu)
             if weights is None and self._weight_bytes is not None:
                 weights = self._weight_bytes * gpus.count(gpu)
             needed = None if weights is None else weights + working_bytes * gpus.count(gpu)
-            executors.free_gpu(gpu, needed, but=self.crew)
-            current_host().make_room(gpu, needed)
+            executors.free_gpu(gpu, needed, but=self.executor)
+            current_hooks().make_room(gpu, needed)
 
 
 def _deal(message: dict[str, Any], size: int) -> dict[str, Any] | list[dict[str, Any]]:

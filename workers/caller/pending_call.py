@@ -8,16 +8,16 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..protocol import Deadlines
-from .app_hooks import current_host
+from .app_hooks import current_hooks
 from .errors import WorkerError
-from .worker_handle import Member
+from .worker_handle import WorkerHandle
 
 _MEMORY_ADVICE = "Try weights = stream, a smaller or shorter video, a tiled decode, or more GPUs."
 
 
-class Run:
-    def __init__(self, number: int, members: Sequence[Member]) -> None:
-        self.number, self._members = number, members
+class PendingCall:
+    def __init__(self, number: int, workers: Sequence[WorkerHandle]) -> None:
+        self.number, self._members = number, workers
         self.replies: dict[int, dict[str, Any]] = {}
         self.pieces: deque[tuple[int, Any]] = deque()
         self.held: dict[int, int] | None = None  # after a cancel: the checkpoints that each rank had passed
@@ -52,7 +52,7 @@ class Run:
             return WorkerError(where, cause, _MEMORY_ADVICE, out_of_memory=True, trace=error["trace"])
         if error["kind"] == "ValueError":  # these carry their own advice
             return WorkerError(where, error["text"], trace=error["trace"])
-        advice = f"Try again; if it repeats, {current_host().how_to_isolate}."
+        advice = f"Try again; if it repeats, {current_hooks().how_to_isolate}."
         return WorkerError(where, f"{error['kind']}: {error['text']}", advice, trace=error["trace"])
 
     def fatal(self, deadlines: Deadlines, starting: bool) -> WorkerError | None:
@@ -60,9 +60,9 @@ class Run:
         if self.finished:
             return self._disagreement()
         now = time.monotonic()
-        working = [member for member in self._members if member.rank not in self.replies]
+        working = [worker for worker in self._members if worker.rank not in self.replies]
         waiting = all(m.beat["state"] == "waiting" and m.beat["job"] == self.number for m in working)
-        progress = [(member.beat.get("progress"), member.beat["state"] == "loading") for member in self._members]
+        progress = [(worker.beat.get("progress"), worker.beat["state"] == "loading") for worker in self._members]
         if progress != self._progress:
             self._progress, self._progress_at = progress, now
         if not waiting or self._progress_at == now:
@@ -75,7 +75,7 @@ class Run:
             cause = f"it waited {deadlines.link:g} s for data that never came: the link is down or the ranks disagree"
             return WorkerError(str(working[0]), cause, "Run `splitreel doctor` to test the link.")
         if now - self._progress_at > deadlines.progress:
-            culprit = next((member for member in working if member.beat["state"] != "waiting"), working[0])
+            culprit = next((worker for worker in working if worker.beat["state"] != "waiting"), working[0])
             cause = f"the worker hangs: it made no progress for {deadlines.progress:g} s"
             return WorkerError(str(culprit), cause, "If it is only very slow, raise SPLITREEL_PROGRESS_SECONDS.")
         return None
@@ -88,14 +88,14 @@ class Run:
             for reply in replies.values()
             if "error" in reply or not reply["idle"]
         }
-        same_residents = len({frozenset(reply["residents"]) for reply in replies.values()}) == 1
+        same_models = len({frozenset(reply["residents"]) for reply in replies.values()}) == 1
         unmatched = [
             rank
             for rank, reply in replies.items()
             if any(reply["sent"].get(peer, 0) != replies[peer]["received"].get(rank, 0) for peer in replies)
         ]
         poisoned = any(reply.get("error", {}).get("device_fault") for reply in replies.values())
-        if len(endings) <= 1 and same_residents and not unmatched and not poisoned:
+        if len(endings) <= 1 and same_models and not unmatched and not poisoned:
             return None
         where = str(self._members[unmatched[0] if unmatched else 0])
         return self.error() or WorkerError(where, "the ranks took different paths", "Please report this.")

@@ -14,12 +14,12 @@ import torch.distributed as dist
 
 from ...parallel.packet import Packet
 from ..protocol import Deadlines
-from .app_hooks import current_host
-from .config import Team
+from .app_hooks import current_hooks
+from .config import DeviceSet
 from .errors import WorkerError
-from .pending_call import Run
-from .rendezvous import muster, roster
-from .worker_handle import MAIN_HOST, Member
+from .pending_call import PendingCall
+from .rendezvous import rendezvous, roster
+from .worker_handle import MAIN_HOST, WorkerHandle
 
 _TICK_SECONDS = 0.25
 _POLL_SECONDS = 0.05
@@ -31,18 +31,18 @@ class Pool:
     """Runs one job at a time. Only `end` and the read-only attributes are for other threads."""
 
     def __init__(
-        self, team: Team, on_note: Callable[[str, str], None], on_failure: Callable[[WorkerError], None]
+        self, device_set: DeviceSet, on_note: Callable[[str, str], None], on_failure: Callable[[WorkerError], None]
     ) -> None:
-        self.team, self._on_note, self._on_failure = team, on_note, on_failure
-        self.members = roster(team)
+        self.device_set, self._on_note, self._on_failure = device_set, on_note, on_failure
+        self.workers = roster(device_set)
         self.deadlines = Deadlines()
         # Only copies are raised: a traceback here would keep the caller's tensors alive.
         self.failure: WorkerError | None = None
         self.backend = ""  # known once all workers have reported
         self.ready = False
         self.was_stopped = False  # on purpose, and not for a fault
-        self.residents: list[str] = []
-        self._run: Run | None = None
+        self.models: list[str] = []
+        self._run: PendingCall | None = None
         self._numbers = itertools.count()
         self._interruptible = True
         self._changed = threading.Condition()
@@ -56,10 +56,10 @@ class Pool:
     def start(self, backend: str) -> None:
         """`backend` is one of `usable_backends()`. It gives way to gloo unless every worker has a GPU of its own."""
         try:
-            muster(self.team, self.members, self.deadlines, self._poll)
-            for member in self.members:
-                member.excuse_silence()
-                threading.Thread(target=self._read, args=(member,), name="splitreel-read", daemon=True).start()
+            rendezvous(self.device_set, self.workers, self.deadlines, self._poll)
+            for worker in self.workers:
+                worker.excuse_silence()
+                threading.Thread(target=self._read, args=(worker,), name="splitreel-read", daemon=True).start()
             threading.Thread(target=self._watch, name="splitreel-watch", daemon=True).start()
             self._join(backend)
         except BaseException as error:
@@ -67,25 +67,25 @@ class Pool:
             raise
         self.ready = True
 
-    def submit(self, message: dict[str, Any] | Sequence[dict[str, Any]]) -> Run:
+    def submit(self, message: dict[str, Any] | Sequence[dict[str, Any]]) -> PendingCall:
         """Send a job to every rank, or one job per rank, once a cancelled one has wound down."""
         while self._run is not None and not self._run.finished:
             self._wait(lambda: self._run is None or self._run.finished)
         number = next(self._numbers)
         if isinstance(message, dict):
-            packets = [Packet({**message, "job": number})] * len(self.members)
+            packets = [Packet({**message, "job": number})] * len(self.workers)
         else:
             packets = [Packet({**each, "job": number}) for each in message]
         with self._changed:
             if self.failure:
                 raise self.failure.copy()
-            self._run = Run(number, self.members)
-            for member, packet in zip(self.members, packets, strict=True):
-                assert member.channel is not None
-                member.channel.send(packet)
+            self._run = PendingCall(number, self.workers)
+            for worker, packet in zip(self.workers, packets, strict=True):
+                assert worker.channel is not None
+                worker.channel.send(packet)
             return self._run
 
-    def follow(self, run: Run) -> Generator[tuple[int, Any], None, Replies]:
+    def follow(self, run: PendingCall) -> Generator[tuple[int, Any], None, Replies]:
         """Yield (rank, piece) as ranks emit them, then return the replies. Leaving early cancels the job."""
         try:
             while True:
@@ -99,7 +99,7 @@ class Pool:
             self.cancel(run)
         if error := run.error():
             raise error
-        replies = [run.replies[member.rank] for member in self.members]
+        replies = [run.replies[worker.rank] for worker in self.workers]
         with self._changed:
             self._run = None
         return replies
@@ -116,7 +116,7 @@ class Pool:
         finally:
             self._interruptible = True
 
-    def cancel(self, run: Run) -> None:
+    def cancel(self, run: PendingCall) -> None:
         """Returns at once. The ranks stop at a shared checkpoint in their own time, and their replies are dropped."""
         with self._changed:
             if not run.finished and run.held is None:
@@ -131,17 +131,17 @@ class Pool:
                 self.was_stopped = failure is None
                 if failure:
                     self._on_failure(failure)
-            for member in self.members:
-                member.end()
+            for worker in self.workers:
+                worker.end()
             self._store = self._run = None
-            self.residents = []
+            self.models = []
             self._changed.notify_all()
-        for member in self.members:
-            member.reap()
+        for worker in self.workers:
+            worker.reap()
 
     def _join(self, backend: str) -> None:
-        address = self.team.cluster.address if self.team.cluster else "127.0.0.1"
-        seats = [(member.host, member.device) for member in self.members]
+        address = self.device_set.cluster.address if self.device_set.cluster else "127.0.0.1"
+        seats = [(worker.host, worker.device) for worker in self.workers]
         # NCCL refuses two ranks on one GPU. Further hosts have only now said which devices they use.
         own_gpus = len(set(seats)) == len(seats) > 1 and all(device.startswith("cuda") for _, device in seats)
         self.backend = backend if own_gpus else "gloo"
@@ -153,8 +153,8 @@ class Pool:
                 for rank, seat in enumerate(seats)
             ]
         )
-        for member, reply in zip(self.members, replies, strict=True):
-            member.facts = reply["result"]
+        for worker, reply in zip(self.workers, replies, strict=True):
+            worker.facts = reply["result"]
 
     def _open_store(self, address: str) -> int:
         """Start the store in which ranks meet, and return its port. Left alone, it would listen on every interface."""
@@ -167,7 +167,7 @@ class Pool:
 
     def _poll(self) -> None:
         if self._interruptible:
-            current_host().check_interrupt()
+            current_hooks().check_interrupt()
         if self.failure:
             raise self.failure.copy()
 
@@ -181,25 +181,25 @@ class Pool:
 
     def _broadcast(self, message: dict[str, Any]) -> None:
         packet = Packet(message)
-        for member in self.members:
-            if member.channel and self.failure is None:
-                member.channel.send(packet)
+        for worker in self.workers:
+            if worker.channel and self.failure is None:
+                worker.channel.send(packet)
 
-    def _read(self, member: Member) -> None:
-        assert member.channel is not None
+    def _read(self, worker: WorkerHandle) -> None:
+        assert worker.channel is not None
         try:
             while True:
-                self._receive(member, member.channel.receive())
+                self._receive(worker, worker.channel.receive())
         except OSError:
             if self.failure is None:
-                self.end(WorkerError(str(member), *member.how_it_ended()))
+                self.end(WorkerError(str(worker), *worker.how_it_ended()))
         except Exception as error:
-            self.end(WorkerError(str(member), f"its message could not be taken in ({error!r})"))
+            self.end(WorkerError(str(worker), f"its message could not be taken in ({error!r})"))
 
-    def _receive(self, member: Member, message: dict[str, Any]) -> None:
+    def _receive(self, worker: WorkerHandle, message: dict[str, Any]) -> None:
         op = message["op"]
         if op == "beat":
-            member.hear(message)
+            worker.hear(message)
             return
         if op == "note":
             self._on_note(message["topic"], message["text"])
@@ -209,14 +209,14 @@ class Pool:
             if run is None or message["job"] != run.number:
                 return
             if op == "piece" and run.held is None:
-                run.pieces.append((member.rank, message["piece"]))
+                run.pieces.append((worker.rank, message["piece"]))
             elif op == "held" and run.held is not None:
-                run.held[member.rank] = message["passed"]
-                if len(run.held) == len(self.members) and not run.finished:
+                run.held[worker.rank] = message["passed"]
+                if len(run.held) == len(self.workers) and not run.finished:
                     self._broadcast({"op": "stop_at", "checkpoint": max(run.held.values()) + 1})
             elif op == "reply":
-                run.add_reply(member.rank, message)
-                self.residents, member.missing_bytes = message["residents"], message["missing_bytes"]
+                run.add_reply(worker.rank, message)
+                self.models, worker.missing_bytes = message["residents"], message["missing_bytes"]
                 if run.finished and (failure := run.fatal(self.deadlines, False)):
                     self.end(failure)
             self._changed.notify_all()
@@ -228,20 +228,20 @@ class Pool:
             with self._changed:
                 run = self._run
                 if time.monotonic() - before > 2:  # this process was itself suspended, so its clocks prove nothing
-                    for member in self.members:
-                        member.excuse_silence()
+                    for worker in self.workers:
+                        worker.excuse_silence()
                     if run:
                         run.excuse_delay()
-                if self.team.cluster:
+                if self.device_set.cluster:
                     self._broadcast({"op": "ping"})
                 failure = self._silence() or (run.fatal(self.deadlines, not self.ready) if run else None)
                 if failure and self.failure is None:
                     self.end(failure)
 
     def _silence(self) -> WorkerError | None:
-        for member in self.members:
-            if member.silent_seconds() > self.deadlines.silence:
-                local = member.process is not None
+        for worker in self.workers:
+            if worker.silent_seconds() > self.deadlines.silence:
+                local = worker.process is not None
                 advice = "It was stopped or has frozen; try again." if local else "Check that host and the network."
-                return WorkerError(str(member), f"the worker has not answered for {self.deadlines.silence:g} s", advice)
+                return WorkerError(str(worker), f"the worker has not answered for {self.deadlines.silence:g} s", advice)
         return None

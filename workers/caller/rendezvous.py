@@ -19,61 +19,63 @@ from typing import Any
 from ...parallel.channel import Address, Channel, listen_locally
 from ..protocol import Deadlines, versions
 from .clusters import Cluster
-from .config import Team
+from .config import DeviceSet
 from .devices import worker_environment
 from .errors import WorkerError
-from .worker_handle import Member
+from .worker_handle import WorkerHandle
 
 _HELLO_BYTES = 1 << 16
 _HELLO_SECONDS = 5
 
 
-def roster(team: Team) -> list[Member]:
-    members = [Member(rank, str(device)) for rank, device in enumerate(team.local)]
-    for host, workers in team.cluster.hosts if team.cluster else ():
-        members += [Member(len(members) + index, "", host) for index in range(workers)]
-    return members
+def roster(device_set: DeviceSet) -> list[WorkerHandle]:
+    workers = [WorkerHandle(rank, str(device)) for rank, device in enumerate(device_set.local)]
+    for host, count in device_set.cluster.hosts if device_set.cluster else ():
+        workers += [WorkerHandle(len(workers) + index, "", host) for index in range(count)]
+    return workers
 
 
-def muster(team: Team, members: list[Member], deadlines: Deadlines, poll: Callable[[], None]) -> None:
-    """Give every member a channel. `poll` may raise to give up; the caller then ends the members."""
+def rendezvous(
+    device_set: DeviceSet, workers: list[WorkerHandle], deadlines: Deadlines, poll: Callable[[], None]
+) -> None:
+    """Give every worker a channel. `poll` may raise to give up; the caller then ends the workers."""
     token, start = secrets.token_hex(16), time.monotonic()
     strangers: set[str] = set()
     with ExitStack() as stack:
         local, address = listen_locally()
         listeners = [stack.enter_context(local)]
-        if team.cluster:
-            listeners.append(stack.enter_context(_listen_for_hosts(team.cluster)))
-        for rank, device in enumerate(team.local):
-            members[rank].process = _spawn(team, address, token, rank, device.gpu)
-        while absent := [member for member in members if member.channel is None]:
+        if device_set.cluster:
+            listeners.append(stack.enter_context(_listen_for_hosts(device_set.cluster)))
+        for rank, device in enumerate(device_set.local):
+            workers[rank].process = _spawn(device_set, address, token, rank, device.gpu)
+        while absent := [worker for worker in workers if worker.channel is None]:
             poll()
-            _check_absent(absent, team, deadlines, time.monotonic() - start, strangers)
+            _check_absent(absent, device_set, deadlines, time.monotonic() - start, strangers)
             for listener in select.select(listeners, [], [], 0.05)[0]:
                 channel, hello = _greet(listener)
                 try:
-                    member = _local(hello, token, members) if listener is local else _visitor(hello, members)
+                    worker = _local(hello, token, workers) if listener is local else _remote_worker(hello, workers)
                 except WorkerError as error:
                     _turn_away(channel, str(error))
                     raise
-                if member is None:
+                if worker is None:
                     strangers.add(str(hello.get("host", ""))[:40])
                     _turn_away(channel, "the cluster that is starting has no host of this name. Check --name.")
                     continue
-                if member.process is None:
+                if worker.process is None:
                     channel.send({"op": "welcome"})
-                if member.channel:  # a host whose workers restarted while we waited for another
-                    member.channel.close()
-                member.channel = channel
-            for member in members:
-                if member.channel and member.process is None:
-                    member.channel.send({"op": "ping"})
+                if worker.channel:  # a host whose workers restarted while we waited for another
+                    worker.channel.close()
+                worker.channel = channel
+            for worker in workers:
+                if worker.channel and worker.process is None:
+                    worker.channel.send({"op": "ping"})
 
 
-def _spawn(team: Team, address: Address, token: str, rank: int, gpu: int | None) -> subprocess.Popen[bytes]:
+def _spawn(device_set: DeviceSet, address: Address, token: str, rank: int, gpu: int | None) -> subprocess.Popen[bytes]:
     command = [sys.executable, *["-s"] * sys.flags.no_user_site, str(Path(__file__).parents[1] / "worker" / "boot.py")]
-    environment = worker_environment(team.local, os.environ)
-    if team.cluster is None:
+    environment = worker_environment(device_set.local, os.environ)
+    if device_set.cluster is None:
         environment.update(NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
     # In a process group of its own, a stopped worker is hung up by the system when its parent dies.
     own_group: dict[str, Any] = {"process_group": 0} if sys.platform != "win32" and sys.version_info >= (3, 11) else {}
@@ -96,22 +98,24 @@ def _listen_for_hosts(cluster: Cluster) -> socket.socket:
         ) from None
 
 
-def _check_absent(absent: list[Member], team: Team, deadlines: Deadlines, elapsed: float, strangers: set[str]) -> None:
-    for member in absent:
-        if member.process and member.process.poll() is not None:
-            cause, advice = member.how_it_ended()
-            raise WorkerError(str(member), f"{cause} while starting", advice)
-        if member.process and elapsed > deadlines.start:
+def _check_absent(
+    absent: list[WorkerHandle], device_set: DeviceSet, deadlines: Deadlines, elapsed: float, strangers: set[str]
+) -> None:
+    for worker in absent:
+        if worker.process and worker.process.poll() is not None:
+            cause, advice = worker.how_it_ended()
+            raise WorkerError(str(worker), f"{cause} while starting", advice)
+        if worker.process and elapsed > deadlines.start:
             cause = f"the worker did not start within {deadlines.start:g} s"
-            raise WorkerError(str(member), cause, "On a slow disk, raise SPLITREEL_START_SECONDS.")
-        if team.cluster and not member.process and elapsed > deadlines.hosts:
-            missing = sum(other.host == member.host for other in absent)
+            raise WorkerError(str(worker), cause, "On a slow disk, raise SPLITREEL_START_SECONDS.")
+        if device_set.cluster and not worker.process and elapsed > deadlines.hosts:
+            missing = sum(other.host == worker.host for other in absent)
             others = f" (though {', '.join(sorted(strangers - {''}))} tried to)" if strangers - {""} else ""
             raise WorkerError(
-                f"cluster {team.cluster.name}",
-                f"{missing} worker(s) of the host {member.host} did not join within {deadlines.hosts:g} s{others}",
-                f"Check that its torchrun command is running with --name {member.host}, "
-                f"and that it can reach {team.cluster.address}:{team.cluster.port}.",
+                f"cluster {device_set.cluster.name}",
+                f"{missing} worker(s) of the host {worker.host} did not join within {deadlines.hosts:g} s{others}",
+                f"Check that its torchrun command is running with --name {worker.host}, "
+                f"and that it can reach {device_set.cluster.address}:{device_set.cluster.port}.",
             )
 
 
@@ -131,12 +135,12 @@ def _turn_away(channel: Channel, why: str) -> None:
     channel.close(flush_seconds=1)
 
 
-def _local(hello: dict[str, Any], token: str, members: list[Member]) -> Member | None:
-    return members[hello["rank"]] if hmac.compare_digest(str(hello.get("token")).encode(), token.encode()) else None
+def _local(hello: dict[str, Any], token: str, workers: list[WorkerHandle]) -> WorkerHandle | None:
+    return workers[hello["rank"]] if hmac.compare_digest(str(hello.get("token")).encode(), token.encode()) else None
 
 
-def _visitor(hello: dict[str, Any], members: list[Member]) -> Member | None:
-    seats = [member for member in members if member.process is None and member.host == hello.get("host")]
+def _remote_worker(hello: dict[str, Any], workers: list[WorkerHandle]) -> WorkerHandle | None:
+    seats = [worker for worker in workers if worker.process is None and worker.host == hello.get("host")]
     if not seats:
         return None
     where = f"host {seats[0].host}"

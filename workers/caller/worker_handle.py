@@ -18,7 +18,7 @@ MAIN_HOST = "main"
 
 
 @dataclass
-class Member:
+class WorkerHandle:
     rank: int
     device: str
     host: str = MAIN_HOST
@@ -27,7 +27,7 @@ class Member:
     facts: dict[str, Any] = field(default_factory=dict)  # from the start-up check
     beat: dict[str, Any] = field(default_factory=lambda: {"state": "starting", "job": -1, "memory": 0})
     beat_at: float = 0.0
-    # By resident, as of the last reply: its weights that are not on the device.
+    # By runner, as of the last reply: its weights that are not on the device.
     missing_bytes: dict[str, int] = field(default_factory=dict)
     # Recent [start, end, share of the time spent waiting] while at work, in Unix time.
     timeline: deque[list[float]] = field(default_factory=lambda: deque(maxlen=480))

@@ -15,23 +15,23 @@ from ...parallel import memory
 from ...parallel.attention.chooser import Kernels
 from ...parallel.files import FileRef, locate
 from ...parallel.group import Group
-from ...parallel.planner import Machine
+from ...parallel.planner import Topology
 
 _PACKAGE = __name__.rsplit(".", 3)[0]
 
 
-class Resident:
+class ModelRunner:
     """A model on one worker. Every rank builds its own from the same source, and runs the same calls.
 
-    A call is `method(job, **arguments)` for any public method, under `torch.inference_mode`. Arguments arrive on the
-    CPU. Workers can be replaced between any two calls, so a resident keeps only what a call can rebuild.
+    A call is `method(ctx, **arguments)` for any public method, under `torch.inference_mode`. Arguments arrive on the
+    CPU. Workers can be replaced between any two calls, so a runner keeps only what a call can rebuild.
     """
 
-    def __init__(self, job: Job, source: Any) -> None:
+    def __init__(self, ctx: WorkerContext, source: Any) -> None:
         pass
 
     @classmethod
-    def import_libraries(cls, job: Job, source: Any) -> None:
+    def import_libraries(cls, ctx: WorkerContext, source: Any) -> None:
         """Runs before the constructor, for large imports that cannot stand at the top of the module."""
 
     @property
@@ -52,11 +52,11 @@ class Resident:
 
 
 @dataclass
-class Job:
+class WorkerContext:
     """One call on one rank."""
 
     group: Group
-    machine: Machine
+    topology: Topology
     kernels: Kernels
     weights: str = "auto"  # the user's wishes
     layout: str = "auto"
@@ -65,19 +65,19 @@ class Job:
     host_settings: Mapping[str, Any] = field(default_factory=dict)  # from this host's own command line
     number: int = 0  # counts the pool's jobs, alike on all ranks
     # Call before every block or tile, equally often on every rank that takes part. A cancel stops all at the same one.
-    checkpoint: Callable[[], None] = lambda: None
+    check_cancelled: Callable[[], None] = lambda: None
     # Send tensors and plain data to the caller at once, ahead of the result.
     emit: Callable[[Any], None] = lambda piece: None
     # Tell the user what was chosen and why: note(topic, text). Rank 0 speaks for the pool.
     note: Callable[[str, str], None] = lambda topic, text: None
-    # Offload weights of this worker's other residents, the least recently used first, until so many bytes are free.
+    # Offload weights of this worker's other runners, the least recently used first, until so many bytes are free.
     make_room: Callable[[int], object] = lambda num_bytes: None
     idle: bool = False  # the layout left this rank out
 
     @classmethod
-    def alone(cls, device: torch.device | str = "cpu") -> Job:
-        """A job for running a resident in the present process."""
-        return cls(Group.alone(device), Machine(1e11, 1e9, 0.0, ("",)), Kernels())
+    def alone(cls, device: torch.device | str = "cpu") -> WorkerContext:
+        """A job for running a runner in the present process."""
+        return cls(Group.alone(device), Topology(1e11, 1e9, 0.0, ("",)), Kernels())
 
     @property
     def device(self) -> torch.device:

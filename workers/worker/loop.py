@@ -30,12 +30,12 @@ from ...parallel.channel import Address, Channel, connect
 from ...parallel.group import Group
 from ...parallel.links import open_links
 from ...parallel.packet import Packet
-from ...parallel.planner import Machine
+from ...parallel.planner import Topology
 from ..protocol import Deadlines
 from . import profile
-from .cancel import Cancelled, Gate
-from .context import Job
-from .model_cache import Shelf
+from .cancel import Cancelled, CancelToken
+from .context import WorkerContext
+from .model_cache import ModelCache
 
 _BEAT_SECONDS = 0.25
 
@@ -58,12 +58,12 @@ class Worker:
         """`leave` ends or replaces this process. It is called from another thread once the caller is gone."""
         self._channel, self._device, self._leave = channel, device, leave
         self._roots, self._host_settings = roots, host_settings or {}
-        self._inbox: queue.SimpleQueue[tuple[dict[str, Any], Gate]] = queue.SimpleQueue()
-        self._gate = Gate()
+        self._inbox: queue.SimpleQueue[tuple[dict[str, Any], CancelToken]] = queue.SimpleQueue()
+        self._token = CancelToken()
         self._group = Group.alone(device)
-        self._machine: Machine | None = None
+        self._topology: Topology | None = None
         self._sharers = 1
-        self._shelf = Shelf(device)
+        self._models = ModelCache(device)
         self._kernels: dict[str, Kernels] = {}
         self._kernels_used: dict[str, None] = {}
         self._state, self._job_id = "starting", -1
@@ -94,17 +94,17 @@ class Worker:
             torch.cuda.empty_cache()
 
     def _listen(self) -> None:
-        gate = Gate()
+        token = CancelToken()
         try:
             while True:
                 message = self._channel.receive()
                 if message["op"] == "cancel":
-                    self._channel.send({"op": "held", "job": message["job"], "passed": gate.hold()})
+                    self._channel.send({"op": "held", "job": message["job"], "passed": token.hold()})
                 elif message["op"] == "stop_at":
-                    gate.stop_at(message["checkpoint"])
+                    token.stop_at(message["checkpoint"])
                 elif message["op"] != "ping":
-                    gate = Gate()
-                    self._inbox.put((message, gate))
+                    token = CancelToken()
+                    self._inbox.put((message, token))
                 del message
         except OSError:
             pass
@@ -124,9 +124,9 @@ class Worker:
                     "op": "beat",
                     "job": self._job_id,
                     "state": "waiting" if since is not None or traffic.stream_is_waiting else self._state,
-                    "progress": [self._job_id, self._gate.passed, sum(list(traffic.collectives.values()))],
+                    "progress": [self._job_id, self._token.passed, sum(list(traffic.collectives.values()))],
                     "wait_seconds": traffic.wait_seconds + (now - since if since is not None else 0.0),
-                    "memory": memory.used_bytes(self._device) if self._machine else 0,
+                    "memory": memory.used_bytes(self._device) if self._topology else 0,
                 }
             )
             if self._channel.bytes_received != heard:
@@ -135,8 +135,8 @@ class Worker:
                 self._leave()
             time.sleep(_BEAT_SECONDS)
 
-    def _answer(self, message: dict[str, Any], gate: Gate) -> Packet:
-        self._gate, self._job_id, self._state = gate, message["job"], "busy"
+    def _answer(self, message: dict[str, Any], token: CancelToken) -> Packet:
+        self._token, self._job_id, self._state = token, message["job"], "busy"
         self._group.traffic.reset()
         self._kernels_used.clear()
         reply: dict[str, Any] = {"op": "reply", "job": message["job"], "idle": False}
@@ -168,8 +168,8 @@ class Worker:
         return {
             "sent": traffic.sent,
             "received": traffic.received,
-            "residents": self._shelf.keys(),
-            "missing_bytes": self._shelf.missing_bytes(),
+            "residents": self._models.keys(),
+            "missing_bytes": self._models.missing_bytes(),
             "kernels": list(self._kernels_used),
             "cost": {
                 "seconds": time.monotonic() - start,
@@ -177,8 +177,8 @@ class Worker:
                 "collectives": traffic.collectives,
                 "bytes_sent": traffic.bytes_sent,
                 "uploaded_bytes": traffic.uploaded_bytes,
-                "checkpoints": self._gate.passed,
-                "peak_bytes": memory.peak_bytes(self._device) if self._machine else 0,
+                "checkpoints": self._token.passed,
+                "peak_bytes": memory.peak_bytes(self._device) if self._topology else 0,
             },
         }
 
@@ -197,12 +197,12 @@ class Worker:
             profile.check_exchange(self._group)
             profile.check_exchange(self._group.for_weights())
         self._sharers = message["sharers"]
-        self._machine = profile.measure(self._group, hosts)
+        self._topology = profile.measure(self._group, hosts)
         dtype = torch.float16 if device.type == "cuda" else torch.float32
         return {
             "link": self._group.link.name if self._group.link else "none",
-            "machine": dataclasses.asdict(self._machine),
-            "host_links": profile.host_links(self._group, self._machine),
+            "machine": dataclasses.asdict(self._topology),
+            "host_links": profile.host_links(self._group, self._topology),
             "kernel": self._chooser("auto").choose(Need(device, dtype, 128, lse=True))[1],
             "name": torch.cuda.get_device_name(device) if device.type == "cuda" else platform.machine(),
             "total_memory": memory.total_bytes(device),
@@ -210,18 +210,18 @@ class Worker:
         }
 
     def _do_call(self, message: dict[str, Any], reply: dict[str, Any]) -> Any:
-        assert self._machine is not None
+        assert self._topology is not None
         key, method = message["key"], message["method"]
-        arguments = self._shelf.restore_arguments(key, message)
+        arguments = self._models.restore_arguments(key, message)
         if message["drop"]:
-            self._shelf.drop(message["drop"])
+            self._models.drop(message["drop"])
 
         def tell(op: str, **fields: Any) -> None:
             self._channel.send({"op": op, "job": message["job"], **fields})
 
-        job = Job(
+        ctx = WorkerContext(
             self._group,
-            self._machine,
+            self._topology,
             self._chooser(message["kernel"]),
             message["weights"],
             message["layout"],
@@ -229,30 +229,30 @@ class Worker:
             self._roots,
             self._host_settings,
             number=message["job"],
-            checkpoint=self._gate.checkpoint,
+            check_cancelled=self._token.check_cancelled,
             emit=lambda piece: tell("piece", piece=piece),
             note=lambda topic, text: tell("note", topic=topic, text=text) if self._group.rank == 0 else None,
-            make_room=lambda num_bytes: self._shelf.make_room(num_bytes * self._sharers, but=key),
+            make_room=lambda num_bytes: self._models.make_room(num_bytes * self._sharers, but=key),
         )
         if method.startswith("_"):
             raise ValueError(f"{method} is not a public method")
-        self._state = "busy" if key in self._shelf.keys() else "loading"  # noqa: SIM118
-        resident = self._shelf.get(key, job, message["factory"], message["source"])
+        self._state = "busy" if key in self._models.keys() else "loading"  # noqa: SIM118
+        runner = self._models.get(key, ctx, message["factory"], message["source"])
         self._state = "busy"
         memory.reset_peak(self._device)
         try:
-            return getattr(resident, method)(job, **arguments)
+            return getattr(runner, method)(ctx, **arguments)
         finally:
-            reply["idle"] = job.idle
+            reply["idle"] = ctx.idle
 
     def _do_offload(self, message: dict[str, Any], _reply: dict[str, Any]) -> None:
         if self._device.type == "cuda":
             torch.cuda.empty_cache()
         if message["gpu"] is None or (self._roots is None and message["gpu"] == self._device.index):
-            self._shelf.make_room(message["bytes"])
+            self._models.make_room(message["bytes"])
 
     def _do_drop(self, message: dict[str, Any], _reply: dict[str, Any]) -> None:
-        self._shelf.drop(message["keys"])
+        self._models.drop(message["keys"])
 
     def _chooser(self, override: str) -> Kernels:
         if override not in self._kernels:
@@ -261,7 +261,7 @@ class Worker:
 
 
 def _open_plugins() -> None:
-    """Residents in the folders of SPLITREEL_WORKER_PLUGINS can be named "plugins.module:Class". Tests use this."""
+    """Runners in the folders of SPLITREEL_WORKER_PLUGINS can be named "plugins.module:Class". Tests use this."""
     plugins = types.ModuleType(f"{__name__.rsplit('.', 3)[0]}.plugins")
     plugins.__path__ = list(filter(None, os.environ.get("SPLITREEL_WORKER_PLUGINS", "").split(os.pathsep)))
     sys.modules[plugins.__name__] = plugins

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 
 from ...parallel import memory
 from ...parallel.group import Group
-from ...parallel.planner import Machine
+from ...parallel.planner import Topology
 
 _ENOUGH_SECONDS = 0.03
 _MOST_BYTES = 1 << 26
@@ -33,7 +33,7 @@ def check_exchange(group: Group) -> None:
         raise RuntimeError("a test message arrived damaged")
 
 
-def measure(group: Group, hosts: Sequence[str]) -> Machine:
+def measure(group: Group, hosts: Sequence[str]) -> Topology:
     """The same figures on every rank: the worst that any rank saw."""
     mine = hosts[group.rank]
     neighbours = [rank for rank, host in enumerate(hosts) if host == mine and rank != group.rank]
@@ -41,21 +41,21 @@ def measure(group: Group, hosts: Sequence[str]) -> Machine:
     inside = _link_speed(group, neighbours) if len(set(hosts)) < len(hosts) else (math.inf, 0.0)
     between = _link_speed(group, strangers) if strangers else (math.inf, 0.0)
     flops, upload_rates = zip(*group.share_numbers(_flops(group.device), _upload_rate(group.device)), strict=True)
-    return Machine(min(flops), *inside, tuple(hosts), *between, upload_rates=upload_rates)
+    return Topology(min(flops), *inside, tuple(hosts), *between, upload_rates=upload_rates)
 
 
-def host_links(group: Group, machine: Machine) -> dict[str, float]:
+def host_links(group: Group, topology: Topology) -> dict[str, float]:
     """Bytes per second from a worker of each further host to the first host's workers.
 
     Hosts take turns, because one slow host makes every host look slow when all send at once.
     """
-    first, *further = dict.fromkeys(machine.hosts)
+    first, *further = dict.fromkeys(topology.hosts)
     if len(further) < 2:
-        return dict.fromkeys(further, machine.host_bandwidth)
-    mine, links = machine.hosts[group.rank], {}
+        return dict.fromkeys(further, topology.host_bandwidth)
+    mine, links = topology.hosts[group.rank], {}
     for host in further:
         other_end = {first: host, host: first}.get(mine)
-        links[host], _ = _link_speed(group, [rank for rank, each in enumerate(machine.hosts) if each == other_end])
+        links[host], _ = _link_speed(group, [rank for rank, each in enumerate(topology.hosts) if each == other_end])
     return links
 
 

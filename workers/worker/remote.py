@@ -34,7 +34,9 @@ class Seat:
     device: torch.device
 
 
-def visit(address: tuple[str, int], seat: Seat, roots: list[str], host_settings: Mapping[str, Any]) -> NoReturn:
+def serve_remotely(
+    address: tuple[str, int], seat: Seat, roots: list[str], host_settings: Mapping[str, Any]
+) -> NoReturn:
     """Once the pool has ended, however it ended, this process runs its own command line again.
 
     Nothing less frees a GPU whose collective is stuck. The process keeps its id, so torchrun sees no failure.

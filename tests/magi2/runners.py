@@ -1,15 +1,15 @@
-"""Residents that report on themselves. They run on the workers."""
+"""Runners that report on themselves. They run on the workers."""
 
 import time
 
 from splitreel.models.magi2.experts import is_expert_weight
-from splitreel.models.runner import ModelRunner
+from splitreel.models.runner import TransformerRunner
 
 
-class Reporting(ModelRunner):
+class Reporting(TransformerRunner):
     finished_slowly = False
 
-    def expert_weights(self, job):
+    def expert_weights(self, ctx):
         """For each expert tensor, its bytes and the file that it is mapped from, if any."""
         with open("/proc/self/maps") as maps:
             regions = [(line.split()[0].split("-"), line.split()[-1]) for line in maps if ".safetensors" in line]
@@ -19,22 +19,22 @@ class Reporting(ModelRunner):
             if is_expert_weight(name)
         ]
 
-    def leave_device(self, job, ranks):
-        if job.group.rank in ranks:
+    def leave_device(self, ctx, ranks):
+        if ctx.group.rank in ranks:
             self.offload()
 
-    def predict_slowly(self, job, **arguments):
+    def predict_slowly(self, ctx, **arguments):
         """Says when it has reached a layer, and lingers there so that a cancel finds it."""
-        checkpoint = job.checkpoint
+        checkpoint = ctx.check_cancelled
 
         def linger():
             checkpoint()
-            job.emit(None)
+            ctx.emit(None)
             time.sleep(0.3)
 
-        job.checkpoint = linger
-        self.forward(job, arguments)
+        ctx.check_cancelled = linger
+        self.forward(ctx, arguments)
         self.finished_slowly = True
 
-    def has_finished_slowly(self, job):
+    def has_finished_slowly(self, ctx):
         return self.finished_slowly

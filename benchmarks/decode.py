@@ -14,9 +14,6 @@ from ..workers.caller.config import ParallelConfig
 from ..workers.caller.model_handle import ModelHandle
 from .harness import Contender, Row, Settings, race
 
-# A call of a few milliseconds needs many rounds for a steady median.
-_SMALL_ROUNDS = 10
-
 
 @dataclass(frozen=True)
 class Case:
@@ -67,14 +64,14 @@ def compare(
     settings: Settings, case: Case, host: str, stock: Callable[[], Any], launch: Callable[[ParallelConfig], Launched]
 ) -> list[Row]:
     """Race the host's own decode against all workers and one. A small job has one worker as its baseline."""
-    placements = {"all workers": settings.parallel_config(), "one worker": settings.one_worker()}
+    configs = {"all workers": settings.parallel_config(), "one worker": settings.one_worker()}
     if case.kind == "plain":  # the longest jobs; the tiled ones show what one worker costs
-        del placements["one worker"]
-    launched = {name: launch(parallel_config) for name, parallel_config in placements.items()}
-    ours = [Contender(name, launched[name].run, parallel_config) for name, parallel_config in placements.items()]
+        del configs["one worker"]
+    launched = {name: launch(parallel_config) for name, parallel_config in configs.items()}
+    ours = [Contender(name, launched[name].run, parallel_config) for name, parallel_config in configs.items()]
     job = case.name(settings, host)
     if case.kind == "small":
-        rows = race(settings, job, ours[-1], *ours[:-1], repeats=settings.repeats * _SMALL_ROUNDS)
+        rows = race(settings, job, ours[-1], *ours[:-1], short=True)
     else:
         rows = race(settings, job, Contender(host, stock), *ours)
     for row in rows:

@@ -8,7 +8,8 @@ from typing import Any
 import diffusers
 import torch
 
-from ..models.diffusers_ltx.decode import decode_on_workers, use_neighbourhood_kernel
+from ..models.diffusers_ltx.decode import decode_on_workers
+from ..models.diffusers_ltx.vae import use_neighbourhood_kernel
 from ..workers.caller.config import ParallelConfig
 from ..workers.caller.model_handle import ModelHandle
 from .decode import Case, Launched, compare, conv_blocks, diffusion_stages, on_gpu

@@ -32,12 +32,12 @@ def run(settings: Settings) -> list[Row]:
 
 def _race(settings: Settings, case: Case) -> list[Row]:
     from ..nodes.vae_proxy import launch_vae
-    from . import ltx_vaes
+    from . import ltx_files
 
     if case.diffusion:
-        vae = ltx_vaes.diffusion(settings.folder, *diffusion_stages(settings))
+        vae = ltx_files.diffusion(settings.folder, *diffusion_stages(settings))
     else:
-        vae = ltx_vaes.convolutional(settings.folder, *conv_blocks(settings))
+        vae = ltx_files.convolutional(settings.folder, *conv_blocks(settings))
     latent, tiles = case.latent(settings, vae.latent_channels), _GPU_TILES if on_gpu(settings) else _CPU_TILES
 
     def decode(vae: Any) -> Any:

@@ -20,7 +20,9 @@ from ..parallel.packet import map_leaves
 from ..workers.caller import executors
 from ..workers.caller.config import ParallelConfig
 from ..workers.caller.devices import num_cores
+from ..workers.protocol import Cost
 
+_SHORT_ROUNDS = 8  # per repeat: a job of a few milliseconds needs more rounds for a steady median
 # Work of the kind that a worker does, because two cores may share their arithmetic units, caches and power budget.
 _NEIGHBOUR = """
 import os, sys, threading, torch
@@ -94,7 +96,7 @@ class Row:
     note: str = ""
 
 
-def race(settings: Settings, job: str, baseline: Contender, *others: Contender, repeats: int = 0) -> list[Row]:
+def race(settings: Settings, job: str, baseline: Contender, *others: Contender, short: bool = False) -> list[Row]:
     """A row for the baseline and one for each other contender. An untimed first round loads and compares.
 
     On CPUs, the cores that a contender leaves free are kept busy, so the limit for N workers is N.
@@ -106,7 +108,7 @@ def race(settings: Settings, job: str, baseline: Contender, *others: Contender, 
         del expected
         times: list[list[float]] = [[] for _ in contenders]
         rows = [Row(job, each.name, 0, 1, (1, 1), error) for each, error in zip(contenders, errors, strict=True)]
-        for number in range(repeats or settings.repeats):
+        for number in range(settings.repeats * (_SHORT_ROUNDS if short else 1)):
             order = range(len(contenders))
             for index in reversed(order) if number % 2 else order:
                 contender = contenders[index]
@@ -178,7 +180,7 @@ def _time(settings: Settings, contender: Contender, row: Row) -> tuple[float, An
     return seconds, result
 
 
-def _total(calls: Sequence[dict[str, Any]]) -> dict[str, float]:
+def _total(calls: Sequence[Cost]) -> dict[str, float]:
     waited = sum(call["wait_seconds"] for call in calls)
     return {
         "compute_seconds": sum(call["seconds"] for call in calls) - waited,

@@ -1,23 +1,23 @@
-"""Tiny checkpoints in the layouts of the released files, which ComfyUI's stock loaders accept."""
+"""Small random transformers and VAEs, in files that ComfyUI's stock loaders accept."""
 
 from __future__ import annotations
 
 import json
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import comfy.ops
+import comfy.sd
+import comfy.utils
 import torch
-from comfy.ldm.lightricks.latent_upsampler import LatentUpsampler
-from comfy.ldm.lightricks.vae.audio_vae import AudioVAE
 from comfy.ldm.lightricks.vae.causal_video_autoencoder import VideoVAE
-from comfy.ldm.lightricks.vae.na_diffusion_decoder import CausalDiffusionVAE
-from comfy.quant_ops import QuantizedTensor
+from comfy.ldm.lightricks.vae.na_diffusion_decoder import LTX_24_VAE_CONFIG, CausalDiffusionVAE
 from safetensors.torch import save_file
 
 from ..models.comfyui import ltx_tiny
 
-_PREFIX = "model.diffusion_model."
+PREFIX = "model.diffusion_model."
 Tensors = dict[str, torch.Tensor]
 
 
@@ -71,126 +71,54 @@ VAE_CONFIGS: dict[str, dict[str, Any]] = {
         },
     },
 }
-_SPECTROGRAM_NETWORK = {
-    "double_z": True,
-    "mel_bins": 64,
-    "z_channels": 8,
-    "resolution": 256,
-    "in_channels": 2,
-    "out_ch": 2,
-    "ch": 4,
-    "ch_mult": [1, 2, 4],
-    "num_res_blocks": 1,
-    "attn_resolutions": [],
-    "mid_block_add_attention": False,
-    "norm_type": "pixel",
-    "causality_axis": "height",
-}
-_AUDIO = {
-    "audio_vae": {
-        "model": {"params": {"sampling_rate": 16000, "ddconfig": _SPECTROGRAM_NETWORK}},
-        "preprocessing": {"stft": {"filter_length": 1024, "hop_length": 160}},
-    },
-    "vocoder": {
-        "upsample_initial_channel": 64,
-        "upsample_rates": [6, 5, 2, 2, 2],
-        "upsample_kernel_sizes": [16, 15, 8, 4, 4],
-        "resblock": "1",
-        "resblock_kernel_sizes": [3],
-        "resblock_dilation_sizes": [[1, 3, 5]],
-        "stereo": True,
-    },
-}
 
 
 def write_transformer(path: Path, family: str, **changes: Any) -> None:
-    _save(
+    save(
         path,
-        _weights(ltx_tiny.transformer(family, **changes), _PREFIX),
+        weights_of(ltx_tiny.transformer(family, **changes), PREFIX),
         {"transformer": ltx_tiny.CONFIGS[family] | changes},
     )
 
 
 def write_video_vae(path: Path, family: str, config: dict[str, Any] | None = None) -> None:
     config = config or VAE_CONFIGS[family]
-    _save(path, _video_vae(family, config, ""), {"vae": config})
+    save(path, video_vae(family, config, ""), {"vae": config})
 
 
-def write_all(models: Path) -> None:
-    """Every family, quantised twins, a LoRA and a latent upscaler, each in its folder below `models`."""
-    audio = {
-        name.replace("autoencoder.", "audio_vae.", 1): weight
-        for name, weight in _weights(ltx_tiny.randomise(AudioVAE({"config": _AUDIO})), "").items()
-    }
-    for family, name in [("video", "video-0.9.5"), ("2.0", "2.0"), ("2.3", "2.3")]:
-        weights = _weights(ltx_tiny.transformer(family), _PREFIX) | _video_vae(family, VAE_CONFIGS[family], "vae.")
-        config = {"transformer": ltx_tiny.CONFIGS[family], "vae": VAE_CONFIGS[family]}
-        if family != "video":
-            weights, config = weights | audio, config | _AUDIO
-        _save(models / f"checkpoints/tiny-ltx-{name}.safetensors", weights, config)
-    _save(models / "checkpoints/tiny-ltx-2.3-fp8.safetensors", _quantised(weights, int8=False), config)
-
-    weights, config = _weights(ltx_tiny.transformer("2.5"), _PREFIX), {"transformer": ltx_tiny.CONFIGS["2.5"]}
-    _save(models / "diffusion_models/tiny-ltx-2.5-transformer.safetensors", weights, config)
-    _save(models / "diffusion_models/tiny-ltx-2.5-transformer-int8.safetensors", _quantised(weights, int8=True), config)
-    _save(models / "loras/tiny-ltx-2.5-lora.safetensors", _lora(weights), {}, reference_downscale_factor="2")
-    # Deep enough that a part of it can be offloaded: two blocks are always in transit.
-    weights = _weights(ltx_tiny.transformer("2.5", num_layers=10), _PREFIX)
-    config = {"transformer": ltx_tiny.CONFIGS["2.5"] | {"num_layers": 10}}
-    _save(models / "diffusion_models/tiny-ltx-2.5-deep.safetensors", weights, config)
-    _save(models / "diffusion_models/tiny-ltx-2.5-deep-int8.safetensors", _quantised(weights, int8=True), config)
-    write_video_vae(models / "vae/tiny-ltx-2.5-video-vae.safetensors", "2.5")
-    _save(models / "vae/tiny-ltx-2.5-audio-vae.safetensors", audio, _AUDIO)
-
-    sizes = {"in_channels": 128, "mid_channels": 32, "num_blocks_per_stage": 1, "dims": 3, "spatial_upsample": True}
-    upscaler = ltx_tiny.randomise(LatentUpsampler.from_config(sizes, comfy.ops.disable_weight_init))
-    _save(models / "latent_upscale_models/tiny-ltx-upscaler.safetensors", _weights(upscaler, ""), sizes)
-
-
-def _video_vae(family: str, config: dict[str, Any], prefix: str) -> Tensors:
+def video_vae(family: str, config: dict[str, Any], prefix: str) -> Tensors:
     vae = CausalDiffusionVAE(config=config) if family == "2.5" else VideoVAE(config=config)
-    return _weights(ltx_tiny.randomise(vae), prefix)
+    return weights_of(ltx_tiny.randomise(vae), prefix)
 
 
-def _weights(module: torch.nn.Module, prefix: str) -> Tensors:
+def weights_of(module: torch.nn.Module, prefix: str) -> Tensors:
     return {prefix + name: weight.to(torch.bfloat16).contiguous() for name, weight in module.state_dict().items()}
 
 
-def _block_linears(weights: Tensors) -> list[str]:
-    return [
-        name.removesuffix(".weight")
-        for name, weight in weights.items()
-        if ".transformer_blocks." in name and name.endswith(".weight") and weight.ndim == 2
-    ]
-
-
-def _quantised(weights: Tensors, int8: bool) -> Tensors:
-    weights = dict(weights)
-    for layer in _block_linears(weights):
-        plain = weights[f"{layer}.weight"].float()
-        if int8:
-            options = {"convrot": True, "convrot_groupsize": 64}
-            packed = QuantizedTensor.from_float(plain, "TensorWiseINT8Layout", per_channel=True, **options)
-        else:
-            options, packed = {}, QuantizedTensor.from_float(plain, "TensorCoreFP8E4M3Layout", scale="recalculate")
-            weights[f"{layer}.input_scale"] = torch.tensor(0.05)
-        description = json.dumps({"format": "int8_tensorwise" if int8 else "float8_e4m3fn", **options})
-        weights |= packed.state_dict(f"{layer}.weight")
-        weights[f"{layer}.comfy_quant"] = torch.tensor(list(description.encode()), dtype=torch.uint8)
-    return weights
-
-
-def _lora(weights: Tensors) -> Tensors:
-    """Rank 4 on the blocks, and on one layer before them and one in a text connector."""
-    generator, lora = torch.Generator().manual_seed(1), {}
-    outside = ["patchify_proj", "video_embeddings_connector.transformer_1d_blocks.0.attn1.to_v"]
-    for layer in _block_linears(weights) + [_PREFIX + name for name in outside]:
-        rows, columns = weights[f"{layer}.weight"].shape
-        for half, shape in (("A", (4, columns)), ("B", (rows, 4))):
-            lora[f"{layer.removeprefix('model.')}.lora_{half}.weight"] = 0.1 * torch.randn(shape, generator=generator)
-    return lora
-
-
-def _save(path: Path, weights: Tensors, config: dict[str, Any], **metadata: str) -> None:
+def save(path: Path, weights: Tensors, config: dict[str, Any], **metadata: str) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     save_file(weights, path, {"config": json.dumps(config), **metadata})
+
+
+def convolutional(folder: Path, width: int, layers: int) -> Any:
+    """With LTX-2.3's blocks, of `layers` layers each."""
+    config = VAE_CONFIGS["2.3"]
+    blocks = [(kind, {"num_layers": layers} if kind == "res_x" else step) for kind, step in config["decoder_blocks"]]
+    return _load(folder, "2.3", config | {"decoder_base_channels": width, "decoder_blocks": blocks})
+
+
+def diffusion(folder: Path, head_dim: int, widths: Sequence[int], depths: Sequence[int]) -> Any:
+    """With LTX-2.5's windows and upsamplers."""
+    decoder = LTX_24_VAE_CONFIG["decoder"] | {"head_dim": head_dim, "stage_channels": widths, "stage_depths": depths}
+    return _load(folder, "2.5", VAE_CONFIGS["2.5"] | {"decoder": decoder})
+
+
+def _load(folder: Path, family: str, config: dict[str, Any]) -> Any:
+    """As Load VAE would, from a file that stays in `folder` for the workers."""
+    path = folder / f"vae-{family}.safetensors"
+    if not path.exists():
+        write_video_vae(path, family, config)
+    weights, metadata = comfy.utils.load_torch_file(str(path), return_metadata=True)
+    vae = comfy.sd.VAE(sd=weights, metadata=metadata)
+    vae.patcher.cached_patcher_init = (comfy.sd.load_vae_patcher, (str(path), metadata, None))
+    return vae

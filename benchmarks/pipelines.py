@@ -31,7 +31,6 @@ _JOBS = [
 _ON_CPU = tiny.Size(heads=4, head_dim=32, layers=2), torch.float32
 # On a GPU the tiny model would time nothing but the launching of kernels. This is the released width.
 _ON_GPU = tiny.Size(heads=32, head_dim=128, layers=4), torch.bfloat16
-_SHORT_ROUNDS = 8  # per repeat: a short job needs more rounds for a steady median
 _TEXT_TOKENS = 1024
 _AUDIO_TOKENS = 128  # a clip of 121 frames has 126, which four or eight ranks of cache-dit could not split
 
@@ -49,10 +48,9 @@ def run(settings: Settings) -> list[Row]:
     model, part = tiny.build_transformer("ltx-2.0", model_size, rope_type="split"), settings.folder / "transformer"
     model.save_pretrained(part)
     model = type(model).from_pretrained(part, dtype=dtype).to(settings.device)
-    placements = {f"{settings.workers} workers, auto": settings.parallel_config(), "1 worker": settings.one_worker()}
+    configs = {f"{settings.workers} workers, auto": settings.parallel_config(), "1 worker": settings.one_worker()}
     remotes = {
-        label: RemoteTransformer(parallel_config, file_ref(part), dtype)
-        for label, parallel_config in placements.items()
+        label: RemoteTransformer(parallel_config, file_ref(part), dtype) for label, parallel_config in configs.items()
     }
 
     rows = []
@@ -60,12 +58,12 @@ def run(settings: Settings) -> list[Row]:
         for job, (size, batch, calls) in jobs.items():
             arguments = _arguments(model.config, size, batch, dtype)
             contenders = [Contender("diffusers", partial(model, **to_device(arguments, settings.device)))]
-            for label, parallel_config in placements.items():
+            for label, parallel_config in configs.items():
                 if label != "1 worker" or calls > 1:  # beside a long call, the way to a worker and back is nothing
                     contenders.append(Contender(label, partial(remotes[label], **arguments), parallel_config))
             contenders += [peer.contender(arguments)] if peer else []
             repeated = [replace(each, run=partial(_repeat, each.run, calls)) for each in contenders]
-            rows += race(settings, job, *repeated, repeats=settings.repeats * (_SHORT_ROUNDS if calls > 1 else 1))
+            rows += race(settings, job, *repeated, short=calls > 1)
     return rows
 
 

@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ..models.ltx_costs import ltx_workload
+from ..models.costs import ltx_workload
 from ..models.magi2 import costs
 from ..models.magi2.config import PreviewConfig, RefinerConfig
 from ..parallel.layout import Layout

@@ -1,7 +1,8 @@
 """The official two-stage job on LTX-2.5 at its full width and depth, through ComfyUI's loader and sampler.
 
 On GPUs the weights are random. On a CPU the file is sparse, with one real block, and the job is cut to a few tokens and
-a step per stage: that shows the memory and the traffic, but its time is that of reading the file.
+a step per stage: that shows the memory and the traffic, but its time is that of reading the file. torch's int8 product
+is so slow on a CPU that int8 runs there only when it is asked for by name.
 """
 
 from __future__ import annotations
@@ -46,7 +47,7 @@ def run(settings: Settings, **changes: Any) -> list[Row]:
         name = (
             f"released, {precision}: LTX-2.5 from {'x'.join(map(str, job.size))}, {job.steps[0]} + {job.steps[1]} steps"
         )
-        if not settings.wants(name):
+        if not settings.wants(name) or (precision == "int8" and not on_gpu and not settings.only):
             continue
         if on_gpu and shutil.disk_usage(settings.folder).free < file_bytes:
             needs = f"{memory.gigabytes(file_bytes)} free in {settings.folder.parent}"
@@ -100,7 +101,7 @@ def _load(path: Path) -> Any:
     """Mapped, as under ComfyUI's dynamic VRAM, which only its own main.py can set up."""
     import comfy.sd
 
-    from ..models.comfyui.mapping import mapping_model
+    from ..models.comfyui.loaders import mapping_model
 
     with mapping_model():
         model = comfy.sd.load_diffusion_model(str(path), {"dtype": torch.bfloat16})

@@ -7,13 +7,12 @@ from functools import partial
 from ..models.comfyui import host
 from .harness import Contender, Row, Settings, race
 
-# Name, size, CFG, steps, rounds per repeat, and the layouts to try beside auto. Short rounds are noisy, so there are
-# more of them. A size's tokens are width/32 x height/32 x (frames+7)/8.
+# Name, size, CFG, steps, and the layouts to try beside auto. A size's tokens are width/32 x height/32 x (frames+7)/8.
 _JOBS = [
-    ("long", (1024, 768, 121), 1.0, 2, 1, ("ulysses", "ring")),
-    ("guided", (1024, 768, 121), 4.0, 2, 1, ()),
-    ("medium", (512, 384, 49), 1.0, 8, 2, ()),
-    ("short", (128, 128, 9), 1.0, 16, 8, ()),
+    ("long", (1024, 768, 121), 1.0, 2, ("ulysses", "ring")),
+    ("guided", (1024, 768, 121), 4.0, 2, ()),
+    ("medium", (512, 384, 49), 1.0, 8, ()),
+    ("short", (128, 128, 9), 1.0, 16, ()),
 ]
 # On a GPU the tiny model would time nothing but the launching of kernels. This is the released width, 4 blocks deep.
 _GPU_BLOCKS = 4
@@ -31,15 +30,15 @@ def run(settings: Settings) -> list[Row]:
     changes = ltx_tiny.FULL_SIZE | {"num_layers": _GPU_BLOCKS, "connector_num_layers": 1}
     stock = ltx_sampling.load(settings.folder, **(changes if settings.device.type == "cuda" else {}))
     rows = []
-    for name, size, cfg, steps, rounds, layouts in _JOBS:
+    for name, size, cfg, steps, layouts in _JOBS:
         job = f"sampling, {name}: LTX-2.5 at {'x'.join(map(str, size))}, CFG {cfg:g}, {steps} step(s)"
         if not settings.wants(job):
             continue
-        placements = {"1 worker": settings.one_worker()} if cfg == 1 and not settings.throttle else {}
+        configs = {"1 worker": settings.one_worker()} if cfg == 1 and not settings.throttle else {}
         for layout in ("auto", *layouts):
-            placements[f"{settings.workers} workers, {layout}"] = settings.parallel_config(layout=layout)
+            configs[f"{settings.workers} workers, {layout}"] = settings.parallel_config(layout=layout)
         sample = partial(ltx_sampling.sample, size=size, cfg=cfg, steps=steps)
-        contenders = [Contender(label, partial(sample, launch_model(stock, p)), p) for label, p in placements.items()]
+        contenders = [Contender(label, partial(sample, launch_model(stock, p)), p) for label, p in configs.items()]
         baseline = Contender("stock ComfyUI", partial(sample, stock))
-        rows += race(settings, job, baseline, *contenders, repeats=rounds * settings.repeats)
+        rows += race(settings, job, baseline, *contenders, short=steps > 2)
     return rows

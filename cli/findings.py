@@ -10,6 +10,8 @@ import sys
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from packaging.version import Version
+
 from ..models.comfyui.host import find_installation
 from ..parallel.memory import gigabytes
 
@@ -39,7 +41,7 @@ def library_problems(versions: dict[str, str | None]) -> list[Problem]:
     problems = []
     for name, oldest in _OLDEST_LIBRARIES.items():
         version = versions[name]
-        if version is None or _numbers(version) < _numbers(oldest):
+        if version is None or Version(version).release < Version(oldest).release:
             what = f"{name} {version} is older than {oldest}." if version else f"{name} is missing; pipelines need it."
             fix = f'Run: pip install "{name}>={oldest}"' if name != "torch" else "Install a newer build for your GPU."
             problems.append(Problem(what, fix, fatal=True))
@@ -102,7 +104,7 @@ def comfyui_problems(comfyui: dict[str, Any] | None) -> list[Problem]:
         what = f"COMFYUI_DIR is {named}, which is not a ComfyUI." if named else "No ComfyUI was found."
         return [Problem(what, "Only the nodes need one. Set COMFYUI_DIR to the folder with its main.py.")]
     problems, custom_nodes = [], Path(comfyui["path"], "custom_nodes")
-    if comfyui["version"] and _numbers(comfyui["version"]) < _numbers(_OLDEST_COMFYUI):
+    if comfyui["version"] and Version(comfyui["version"]) < Version(_OLDEST_COMFYUI):
         what = f"ComfyUI {comfyui['version']} is older than {_OLDEST_COMFYUI}."
         problems.append(Problem(what, "Update ComfyUI.", fatal=True))
     if not comfyui["packs"]:
@@ -113,7 +115,3 @@ def comfyui_problems(comfyui: dict[str, Any] | None) -> list[Problem]:
             Problem(f"Splitreel is installed {len(comfyui['packs'])} times.", f"Keep one in {custom_nodes}.")
         )
     return problems
-
-
-def _numbers(version: str) -> tuple[int, ...]:
-    return tuple(int(number) for number in re.findall(r"\d+", version)[:3])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import uuid
 import weakref
 from typing import Any
@@ -9,12 +10,10 @@ from typing import Any
 import comfy.model_management
 import comfy.model_patcher
 import torch
-from comfy.ldm.lightricks.av_model import LTXAVModel
-from comfy.ldm.lightricks.model import LTXVModel
 
 from ..models.comfyui import loaders, loras
+from ..models.comfyui.adapter import ComfyModel
 from ..models.comfyui.host import interface_changed
-from ..models.comfyui.ltx_forward import activation_bytes, join_parts
 from ..models.handle import TransformerHandle
 from ..parallel.layout import Layout
 from ..parallel.packet import map_leaves
@@ -23,7 +22,8 @@ from ..workers.caller.input_cache import Reused
 from . import refusals
 
 _RUNNER = "models.comfyui.runner:ComfyRunner"
-_ADAPTER = "models.comfyui.adapter:LtxAdapter"
+_ADAPTER = "models.comfyui.adapter:ComfyAdapter"
+_CHANGING = ("x", "timestep", "transformer_options")  # the other arguments of a network tend to repeat
 
 
 def launch_model(model: Any, parallel_config: ParallelConfig) -> RemotePatcher:
@@ -34,13 +34,10 @@ def launch_model(model: Any, parallel_config: ParallelConfig) -> RemotePatcher:
         link = network.link
         stock, origin = link.stock, link.origin
     else:
-        if type(network) not in (LTXVModel, LTXAVModel):
+        if ComfyModel.of(network) is None:
             name = type(model if base is None else base).__name__
             raise ValueError(f"The launcher runs LTX models, and this is {name}. Bypass the launcher for this model.")
-        origin = loaders.describe(model, "model")
-        # Workers may be on other kinds of device, which would choose another dtype for themselves.
-        origin["options"]["model_options"] = {**origin["options"].get("model_options", {}), "dtype": network.dtype}
-        stock = model
+        stock, origin = model, loaders.describe(model, "model", network.dtype)
         refusals.check_network(network, model.object_patches_backup)
     refusals.check_patcher(model)
     refusals.plain_options(model.model_options.get("transformer_options", {}))
@@ -70,7 +67,7 @@ class RemotePatcher(comfy.model_patcher.ModelPatcher):
         return 0
 
     def partially_load(self, *args: Any, **kwargs: Any) -> Any:
-        """ComfyUI calls this on the patcher that is about to be used."""
+        """Become the patcher whose patches the next calls use. ComfyUI calls this just before sampling."""
         refusals.check_patcher(self)
         refusals.check_layer_attention(self.model.diffusion_model.link.network, self.model_options)
         self.model.diffusion_model.link.patcher = weakref.ref(self)
@@ -88,14 +85,14 @@ class RemotePatcher(comfy.model_patcher.ModelPatcher):
 class _Link:
     """What a proxy knows: the real network (for its sizes and key names), the workers, and the patcher in use."""
 
-    def __init__(self, stock: Any, origin: dict[str, Any], parallel_config: ParallelConfig) -> None:
+    def __init__(self, stock: Any, origin: loaders.Origin, parallel_config: ParallelConfig) -> None:
         self.stock, self.origin = stock, origin
         network = self.network = stock.model.diffusion_model
         self.patched_by_others = stock.object_patches_backup
         self.handle = TransformerHandle(parallel_config, _ADAPTER, origin, stock.model_size(), _RUNNER)
-        # A layer of a text connector may have to be fetched, and patched there.
-        layers = getattr(getattr(network, "video_embeddings_connector", None), "transformer_1d_blocks", [])
-        self.text_bytes = 4 * max(map(comfy.model_management.module_size, layers), default=0)
+        model = ComfyModel.of(network)
+        assert model is not None
+        self.model, self.signature = model, inspect.signature(network._forward)
         self.patcher: Any = lambda: None
         self._loras: dict[str, Any] = {"lora_version": object()}
 
@@ -107,8 +104,8 @@ class _Link:
         plain = not patcher.patches and not patcher.force_cast_weights
         version = None if plain else f"{patcher.patches_uuid} {patcher.force_cast_weights}"
         if version != self._loras["lora_version"]:
-            sent = loras.for_sending(patcher.patches, str(version))
-            self._loras = {"loras": {**sent, "force_cast": patcher.force_cast_weights}, "lora_version": version}
+            sent = loras.for_sending(patcher.patches, patcher.force_cast_weights, str(version))
+            self._loras = {"loras": sent, "lora_version": version}
         return self._loras
 
 
@@ -136,38 +133,32 @@ class _RemoteNetwork(torch.nn.Module):
         return self.link.network.state_dict(*args, **kwargs)
 
     @torch.compiler.disable
-    def _forward(
-        self,
-        x: Any,
-        timestep: Any,
-        context: torch.Tensor,
-        attention_mask: torch.Tensor | None = None,
-        frame_rate: float = 25,
-        transformer_options: dict[str, Any] | None = None,
-        keyframe_idxs: torch.Tensor | None = None,
-        **extra: Any,
-    ) -> Any:
-        options, backend = refusals.plain_options(transformer_options or {})
-        refusals.check_inputs(extra)
-        if attention_mask is not None and not attention_mask.is_floating_point() and bool(attention_mask.all()):
-            attention_mask = None  # it hides nothing, and would only rule out the fastest kernels
-        steady = {"context": context, "attention_mask": attention_mask, "keyframe_idxs": keyframe_idxs, **extra}
-        changing = {"x": x, "timestep": timestep, "frame_rate": frame_rate, "transformer_options": options}
-        # The workers may leave all the work to one of them.
-        working = activation_bytes(self.link.network, steady | changing, Layout())
-        reused = map_leaves(steady, lambda leaf: Reused(leaf) if isinstance(leaf, torch.Tensor) else leaf)
-        inputs = {"arguments": reused | changing, "backend": backend}
-        return join_parts(self.link.handle.forward(inputs, working, **self.link.loras()), x)
+    def _forward(self, *args: Any, **kwargs: Any) -> Any:
+        link = self.link
+        arguments = dict(link.signature.bind(*args, **kwargs).arguments)
+        arguments.update(arguments.pop("kwargs", {}))
+        arguments["transformer_options"], backend = refusals.plain_options(arguments.get("transformer_options") or {})
+        refusals.check_inputs(arguments)
+        arguments = link.model.for_sending(arguments)
+        sent = {name: value if name in _CHANGING else map_leaves(value, _reused) for name, value in arguments.items()}
+        working = link.model.activation_bytes(arguments, Layout())  # one worker may get all the work
+        shards = link.handle.forward({"arguments": sent, "backend": backend}, working, **link.loras())
+        return link.model.merge(shards, arguments)
 
     def _read_text(self, context: torch.Tensor, **options: Any) -> torch.Tensor:
-        room = self.link.text_bytes
+        # A layer of a text connector, with room to patch it.
+        room = 8 * comfy.model_management.module_size(self.link.model.widest_layer)
         arguments = {"context": Reused(context), "options": options, "working_bytes": room, **self.link.loras()}
         return self.link.handle.call("read_text", arguments, working_bytes=room)[0].to(context.device)
 
 
+def _reused(leaf: object) -> object:
+    return Reused(leaf) if isinstance(leaf, torch.Tensor) else leaf
+
+
 def _hollow_base(base: Any) -> Any:
-    """A BaseModel like `base`, with no network. copy.copy of a model config recurses without end."""
-    config = object.__new__(type(base.model_config))
+    """A BaseModel like `base`, with no network."""
+    config = object.__new__(type(base.model_config))  # copy.copy of one recurses without end
     vars(config).update(vars(base.model_config))
     config.unet_config = {**config.unet_config, "disable_unet_model_creation": True}
     hollow = type(base)(config, model_type=base.model_type, device=torch.device("cpu"))

@@ -10,12 +10,13 @@ from typing import Any
 from comfy.ldm.lightricks import av_model, model
 from comfy.ldm.modules import attention
 
+from ..models.guard import find_changes, name_of
 from ..parallel.packet import NotPlainData, check_plain
 
 # Run around the network, in ComfyUI's process.
 _CALLER_SIDE = ("wrappers", "callbacks")
 _BLOCK_PATCHES = ("patches", "patches_replace")
-_STOCK_PACKAGES = ("comfy", "torch")
+STOCK_PACKAGES = ("comfy", "torch")
 
 
 def cannot_cross(what: str, fix: str = "Remove the node that adds it") -> ValueError:
@@ -39,24 +40,15 @@ def check_patcher(patcher: Any) -> None:
 
 
 def check_network(network: Any, patched_by_others: Container[str]) -> None:
-    """Workers load the network afresh, so code that another pack has put into this copy would be missing there.
-
-    `patched_by_others` are the object patches of other branches of the graph, which ComfyUI undoes by itself.
-    """
-    for name, module in network.named_modules(prefix="diffusion_model"):
-        if any(".".join(name.split(".")[:depth]) in patched_by_others for depth in range(1, name.count(".") + 2)):
-            continue
-        if module._forward_hooks or module._forward_pre_hooks:
-            raise cannot_cross(f"The forward hook on {name}")
-        for method in ("forward", "_forward", "_process_transformer_blocks"):
-            function = inspect.getattr_static(module, method, None)
-            package = str(getattr(function, "__module__", "")).partition(".")[0]
-            if function and package not in _STOCK_PACKAGES and f"{name}.{method}" not in patched_by_others:
-                raise cannot_cross(f"The replaced method {name}.{method} ({_name(function)})", "Disable that node pack")
+    """Refuse foreign code, but for other branches' object patches, which ComfyUI undoes by itself."""
+    for change in find_changes(network, "diffusion_model", STOCK_PACKAGES):
+        parts = change.path.split(".")
+        if not any(".".join(parts[:depth]) in patched_by_others for depth in range(1, len(parts) + 1)):
+            raise cannot_cross(f"The network has {change}, which", "Disable that node pack")
 
 
 def check_layer_attention(network: Any, model_options: dict[str, Any]) -> None:
-    """In later versions of ComfyUI a file can choose int8 or sparse attention per layer, unless a node overrides it."""
+    """Refuse a file that chooses int8 or sparse attention per layer, as later versions of ComfyUI allow."""
     if "optimized_attention_override" in model_options.get("transformer_options", {}):
         return
     for name, module in network.transformer_blocks.named_modules(prefix="transformer_blocks"):
@@ -81,7 +73,7 @@ def plain_options(options: dict[str, Any]) -> tuple[dict[str, Any], str | None]:
             for kind, patches in value.items():
                 if patches:
                     first = next(iter(patches.values() if isinstance(patches, dict) else patches))
-                    raise cannot_cross(f'The block patch "{kind}" ({_name(first)})')
+                    raise cannot_cross(f'The block patch "{kind}" ({name_of(first)})')
         elif key == "optimized_attention_override":
             backend = _backend_name(value)
         elif key not in _CALLER_SIDE:
@@ -96,20 +88,16 @@ def plain_options(options: dict[str, Any]) -> tuple[dict[str, Any], str | None]:
 
 
 def _backend_name(override: Any) -> str:
-    """ComfyUI's own node wraps one of its registered attention functions."""
+    """The name of the registered attention function that ComfyUI's own node has wrapped in `override`."""
     if getattr(override, "__module__", None) == "comfy.model_patcher":
         wrapped = [cell.cell_contents for cell in override.__closure__ or ()]
         for name, function in attention.REGISTERED_ATTENTION_FUNCTIONS.items():
             if wrapped == [function] and function.__module__ == attention.__name__:
                 return name
-    raise cannot_cross(f"The attention override {_name(override)}", "Remove its node and use ComfyUI's flags")
+    raise cannot_cross(f"The attention override {name_of(override)}", "Remove its node and use ComfyUI's flags")
 
 
 @functools.cache
 def _network_reads(key: str) -> bool:
     source = "".join(inspect.getsource(module) for module in (model, av_model, attention))
     return f'"{key}"' in source or f"'{key}'" in source
-
-
-def _name(function: Any) -> str:
-    return getattr(function, "__qualname__", type(function).__qualname__)

@@ -7,8 +7,9 @@ from __future__ import annotations
 
 import copy
 import logging
-from collections.abc import Iterator
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import comfy.model_management as mm
@@ -16,12 +17,15 @@ import comfy.sd
 import comfy.utils
 import torch
 
-from ..models.comfyui import host, loaders, vae, vae_plan
-from ..models.decode.driver import decoded, most_workers, require_latent
-from ..models.decode.fallback import OVERLAP, Tiling, whole_or_tiled
+from ..models.comfyui import host, loaders, vae_plan
+from ..models.comfyui.vae import is_diffusion, layers_of
+from ..models.decode.driver import Decode, decode, decode_whole, require_latent
+from ..models.decode.fallback import OVERLAP, Tiling
+from ..models.guard import find_changes, replaced_methods
 from ..parallel.decode.schedule import Footprint
 from ..workers.caller.config import ParallelConfig
 from ..workers.caller.model_handle import ModelHandle
+from .refusals import STOCK_PACKAGES
 
 logger = logging.getLogger("splitreel")
 
@@ -47,10 +51,10 @@ def launch_vae(vae: Any, parallel_config: ParallelConfig) -> Any:
         )
         return vae
     _refuse_changes(vae)
-    origin = loaders.describe(vae.patcher, "VAE") | {"dtype": vae.vae_dtype}
+    origin = loaders.describe(vae.patcher, "VAE", vae.vae_dtype)
     launched: Any = object.__new__(LaunchedVAE)
     vars(launched).update(vars(vae))
-    launched.handle = ModelHandle(parallel_config, "models.comfyui.vae_worker:Decoder", origin, vae.model_size())
+    launched.handle = ModelHandle(parallel_config, "models.comfyui.vae:Decoder", origin, vae.model_size())
     return launched
 
 
@@ -58,7 +62,7 @@ class LaunchedVAE(comfy.sd.VAE):
     handle: ModelHandle
 
     def clone(self) -> LaunchedVAE:
-        """Where ComfyUI has this method, it builds a plain VAE, which would leave the workers."""
+        """A copy that decodes on the same workers. ComfyUI's own method, where it has one, builds a plain VAE."""
         twin = copy.copy(self)
         twin.patcher = self.patcher.clone()
         return twin
@@ -72,7 +76,7 @@ class LaunchedVAE(comfy.sd.VAE):
         """
         self._check(samples_in)
 
-        def attempt(tiling: Tiling | None) -> torch.Tensor:
+        def describe(tiling: Tiling | None) -> Decode[torch.Tensor]:
             if tiling is None:
                 return self._whole(samples_in, vae_options or {})
             frames, height, width = tiling.size
@@ -80,47 +84,47 @@ class LaunchedVAE(comfy.sd.VAE):
             sizes = {"tile_t": frames, "tile_x": height, "tile_y": width, "overlap": (OVERLAP,) * 3}
             return self._tiled(lambda vae: vae.decode_tiled_3d(samples_in, **sizes))
 
-        return whole_or_tiled(attempt, tuple(samples_in.shape[2:]), most_workers(self.handle)).movedim(1, -1)
+        return decode_whole(self.handle, describe, samples_in.shape[2:]).movedim(1, -1)
 
     def decode_tiled(self, samples: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
         """Stock's tiles, blended by stock's own loop as they arrive."""
         self._check(samples)
-        return self._tiled(lambda vae: vae.decode_tiled(samples, *args, **kwargs))
+        return decode(self.handle, self._tiled(lambda vae: vae.decode_tiled(samples, *args, **kwargs)))
 
-    def _whole(self, samples: torch.Tensor, options: dict[str, Any]) -> torch.Tensor:
+    def _whole(self, samples: torch.Tensor, options: dict[str, Any]) -> Decode[torch.Tensor]:
         at_once = 1
-        if len(samples) > 1 and vae.is_diffusion(self.first_stage_model.decoder):
+        if len(samples) > 1 and is_diffusion(self.first_stage_model.decoder):
             # Stock decodes as many samples at once as fit, and they share one draw of noise. Free memory would change
             # with the workers, so this goes by the device's total.
             at_once = int(mm.get_total_memory(self.device) / self.memory_used_decode(samples.shape, self.vae_dtype))
-        with self._decoded(list(samples.split(max(1, at_once))), options) as outputs:
+
+        def join(outputs: Iterator[torch.Tensor]) -> torch.Tensor:
             videos = list(outputs)
-        return self.process_output(videos[0] if len(videos) == 1 else torch.cat(videos)).to(self.output_device)
+            return self.process_output(videos[0] if len(videos) == 1 else torch.cat(videos)).to(self.output_device)
 
-    def _tiled(self, tiled: vae_plan.Tiled) -> torch.Tensor:
-        tiles = vae_plan.tiles_of(self, tiled)
-        planned, progress = iter(tiles), comfy.utils.ProgressBar(len(tiles))
-        with self._decoded(tiles, {}) as outputs:
+        return self._describe(list(samples.split(max(1, at_once))), options, join)
 
-            def decode_tile(tile: torch.Tensor) -> torch.Tensor:
-                expected = next(planned, None)
-                if expected is None or not torch.equal(tile.nan_to_num(), expected.nan_to_num()):
-                    raise host.interface_changed("its tiled decode chose other tiles the second time")
-                output = next(outputs)
-                progress.update(1)
-                return output
+    def _tiled(self, tiled: vae_plan.Tiled) -> Decode[torch.Tensor]:
+        latents = vae_plan.tiles_of(self, tiled)
+        planned, bar = iter(latents), comfy.utils.ProgressBar(len(latents))
 
-            return vae_plan.blend(self, tiled, decode_tile)
+        def output_for(outputs: Iterator[torch.Tensor], latent: torch.Tensor) -> torch.Tensor:
+            expected = next(planned, None)
+            if expected is None or not torch.equal(latent.nan_to_num(), expected.nan_to_num()):
+                raise host.interface_changed("its tiled decode chose other tiles the second time")
+            return next(outputs)
 
-    def _decoded(
-        self, latents: list[torch.Tensor], options: dict[str, Any]
-    ) -> AbstractContextManager[Iterator[torch.Tensor]]:
-        pieces, first = vae_plan.tiles_for(self, latents, options), latents[0]
-        working_bytes = self.memory_used_decode(first.shape, self.vae_dtype) * len(first) / pieces[0].cells
+        job = self._describe(latents, {}, lambda outputs: vae_plan.blend(self, tiled, partial(output_for, outputs)))
+        return replace(job, progress=bar.update_absolute)
+
+    def _describe(
+        self, latents: list[torch.Tensor], options: dict[str, Any], blend: Callable[..., torch.Tensor]
+    ) -> Decode[torch.Tensor]:
+        tiles, first = vae_plan.tiles_for(self, latents, options), latents[0]
+        working_bytes = self.memory_used_decode(first.shape, self.vae_dtype) * len(first) / tiles[0].cells
         pixel_values = self.output_channels * self.spacial_compression_decode() ** 2
         footprint = Footprint(working_bytes, pixel_values, self.vae_dtype.itemsize)
-        layers = vae.layers_of(self.first_stage_model.decoder)
-        return decoded(self.handle, layers, pieces, footprint, self.vae_output_dtype())
+        return Decode(layers_of(self.first_stage_model.decoder), tiles, footprint, blend, self.vae_output_dtype())
 
     def _check(self, latent: torch.Tensor) -> None:
         _refuse_changes(self)  # a node after the launcher may have made some
@@ -128,18 +132,15 @@ class LaunchedVAE(comfy.sd.VAE):
 
 
 def _refuse_changes(vae: Any) -> None:
-    """Workers load the decoder from its file, so whatever was done to it since would be lost."""
+    """Refuse a VAE that another node has changed. Workers load the decoder from its file, so that would be lost."""
     if getattr(vae, "handles_tiling", False) or not hasattr(vae, "decode_tiled_3d"):
         raise host.interface_changed("the LTX VAE tiles in another way")
-    decoder = vae.first_stage_model.decoder
-    changes = [f"the class {type(vae).__name__}"] if type(vae) not in (comfy.sd.VAE, LaunchedVAE) else []
-    changes += [f"a replaced {name}" for name in vars(vae) if name.startswith("decode") and callable(vars(vae)[name])]
-    changes += ["a replaced decode"] if "decode" in vars(vae.first_stage_model) else []
-    changes += [f"a patch on {name}" for name in (*vae.patcher.patches, *vae.patcher.object_patches)]
-    for name, module in decoder.named_modules(prefix="decoder"):
-        if not type(module).__module__.startswith(("comfy.", "torch.nn.")):
-            changes.append(f"a {type(module).__name__} as {name}")
-        elif module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module):
-            changes.append(f"a hook on {name}")
+    model, patched = vae.first_stage_model, (*vae.patcher.patches, *vae.patcher.object_patches)
+    changes: list[object] = [f"a patch on {name}" for name in patched]
+    if type(vae) not in (comfy.sd.VAE, LaunchedVAE):
+        changes.append(f"the class {type(vae).__name__}")
+    replacements = [*replaced_methods(vae, "vae"), *replaced_methods(model, "model")]
+    changes += [change for change in replacements if ".decode" in change.path]
+    changes += find_changes(model.decoder, "decoder", STOCK_PACKAGES)
     if changes:
         raise ValueError(f"Workers cannot take this VAE: another node gave it {changes[0]}. {_BYPASS}")

@@ -9,14 +9,26 @@ import os
 import sys
 import weakref
 from collections.abc import Callable
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, TypeVar
 
 import torch
+from typing_extensions import dataclass_transform
 
 _ALIGNMENT = 64
 _SHARE_FROM = 64 * 1024
 _DTYPES = {str(value): value for value in vars(torch).values() if isinstance(value, torch.dtype)}
 _SEQUENCES: dict[str, Any] = {"size": torch.Size, "tuple": tuple, "set": set, "frozenset": frozenset}
+_RECORDS: dict[str, type] = {}
+
+T = TypeVar("T")
+
+
+@dataclass_transform(frozen_default=True)
+def record(kind: type[T]) -> type[T]:
+    """Make `kind` a frozen dataclass that can cross. It goes by its name, so both ends must have imported it."""
+    _RECORDS[kind.__name__] = kind
+    return dataclass(frozen=True)(kind)
 
 
 class NotPlainData(TypeError):
@@ -62,6 +74,8 @@ def unpack(header: bytes | bytearray, memory: torch.Tensor) -> Any:
         ((kind, value),) = node.items()
         if kind == "dict":
             return dict(value)
+        if kind == "record":
+            return _RECORDS[value[0]](*value[1:])
         if kind == "tensor":
             return _view(memory, value[0], _DTYPES[value[1]], value[2])
         if kind in ("slice", "range"):
@@ -99,6 +113,8 @@ def _encode(value: Any, place: Callable[[torch.Tensor], int]) -> Any:
         return [_encode(item, place) for item in value]
     if isinstance(value, dict):
         return {"dict": [[_encode(key, place), _encode(item, place)] for key, item in value.items()]}
+    if _RECORDS.get(type(value).__name__) is type(value):
+        return {"record": [type(value).__name__, *(_encode(item, place) for item in vars(value).values())]}
     if isinstance(value, torch.dtype):
         return {"dtype": str(value)}
     if isinstance(value, (slice, range)):

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from .layout import LAYOUT_NAMES, Layout
+from .packet import record
 
 _CHUNKS = (1, 2, 4, 8)
 # More workers, or a more intricate layout, must promise this much over a simpler one: the estimate is rough.
@@ -17,7 +18,7 @@ _MARGIN = 0.97
 _MARGIN_OVER_SINGLE = 0.85
 
 
-@dataclass(frozen=True)
+@record
 class Topology:
     flops: float  # of the slowest worker, per second
     bandwidth: float  # bytes per second that a worker sends inside a host, while its peers send too

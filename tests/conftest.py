@@ -2,7 +2,6 @@
 
 import os
 from contextlib import ExitStack
-from pathlib import Path
 
 import pytest
 import torch
@@ -12,8 +11,7 @@ from splitreel.workers.caller import executors
 from splitreel.workers.caller.config import ParallelConfig
 from support.comfy_server import NO_COMFYUI, ComfyServer
 
-# Workers can build the runners of any test module: "plugins.core.runners:Probe" is in tests/core/runners.py.
-os.environ["SPLITREEL_WORKER_PLUGINS"] = str(Path(__file__).parent)
+# Workers can build the runners of any test module: "tests.core.runners:Probe" is in tests/core/runners.py.
 # On tiny tensors, more threads only wait for each other, and take the cores from the other processes.
 os.environ.update(OMP_NUM_THREADS="1", SPLITREEL_THREADS="1")
 torch.set_num_threads(1)

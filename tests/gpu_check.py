@@ -119,7 +119,7 @@ def run_part(part, num_gpus, environment):
     """Its verdict and its output."""
     if missing := [need for need in part.needs if not is_present(need)]:
         return f"left out: needs {', '.join(missing)}", ""
-    if part.marks == "gpu" and not num_gpus:
+    if not num_gpus and (part.marks == "gpu" or part.benchmark == "int8"):
         return "left out: needs a GPU", ""
     if part.benchmark:
         devices = {0: "cpu:2", 1: "0,0"}.get(num_gpus, "auto")  # two workers on one card test the split code

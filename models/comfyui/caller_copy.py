@@ -15,8 +15,8 @@ from comfy.cli_args import args
 from torch import nn
 
 from ...parallel.group import as_bytes
-from ...parallel.weights.pieces import take_apart
-from .mapping import mapping_model
+from ...parallel.weights.inventory import take_apart
+from .loaders import mapping_model
 
 # By network, then by weight name: the device and the dtype that each released weight had.
 _released: weakref.WeakKeyDictionary[nn.Module, dict[str, tuple[torch.device, torch.dtype]]]

@@ -7,7 +7,7 @@ import os
 import sys
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 import torch
 
@@ -24,6 +24,15 @@ class Installation:
     python: Path
 
 
+class Description(TypedDict):
+    """A running ComfyUI: its folder, its version, and its flags without paths or addresses."""
+
+    root: str
+    version: str
+    flags: dict[str, bool | int | float]
+    fast: list[str]
+
+
 def find_installation() -> Installation | None:
     """From COMFYUI_DIR and COMFYUI_PYTHON, else around this pack, else in comfy-cli's default folder."""
     named = os.environ.get("COMFYUI_DIR")
@@ -37,8 +46,7 @@ def find_installation() -> Installation | None:
     return None
 
 
-def describe() -> dict[str, Any]:
-    """The running ComfyUI, as plain data for `enter`: its folder, version and flags, without paths or addresses."""
+def describe() -> Description:
     import comfy.cli_args
 
     args, root = comfy.cli_args.args, Path(comfy.cli_args.__file__).parent.parent
@@ -46,7 +54,7 @@ def describe() -> dict[str, Any]:
     return {"root": str(root), "version": _version(root), "flags": flags, "fast": sorted(f.value for f in args.fast)}
 
 
-def enter(ctx: WorkerContext, description: dict[str, Any]) -> None:
+def enter(ctx: WorkerContext, description: Description) -> None:
     """In a worker, before anything imports ComfyUI: use this host's installation with the caller's flags."""
     if "comfy.model_management" in sys.modules:
         return

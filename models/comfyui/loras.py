@@ -11,7 +11,7 @@ import uuid
 import weakref
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, TypedDict
 
 import comfy.weight_adapter
 import torch
@@ -28,6 +28,14 @@ _TENSOR_PREFIX = "\0tensor:"
 _THREADED_FROM_BYTES = 1 << 20
 
 Patches = dict[str, list[Any]]  # by weight name, as in `ModelPatcher.patches`
+
+
+class SentLoras(TypedDict):
+    """As a worker receives it."""
+
+    patches: Patches
+    bundles: list[dict[str, torch.Tensor]]
+    force_cast: bool
 
 
 @dataclass(eq=False)
@@ -54,7 +62,7 @@ def check_can_cross(patches: Patches) -> None:
             ) from None
 
 
-def for_sending(patches: Patches, version: str) -> dict[str, Any]:
+def for_sending(patches: Patches, force_cast: bool, version: str) -> dict[str, Any]:
     """In the caller: a call's argument for `on_worker`. It keeps no tensor alive."""
     check_can_cross(patches)
     fresh = _Bundle()
@@ -73,12 +81,18 @@ def for_sending(patches: Patches, version: str) -> dict[str, Any]:
         return digest
 
     plain = {key: map_leaves(_without_adapters(entries), to_digest) for key, entries in patches.items()}
-    return {"patches": Versioned("patches", version, lambda: plain), "bundles": [_as_argument(each) for each in used]}
+    bundles = [_as_argument(bundle) for bundle in used]
+    return {"patches": Versioned("patches", version, lambda: plain), "bundles": bundles, "force_cast": force_cast}
 
 
-def on_worker(sent: dict[str, Any], patcher: Any, device: torch.device) -> dict[str, Patch]:
+def on_worker(sent: SentLoras, patcher: Any, device: torch.device) -> dict[str, Patch]:
     """Give `patcher` the patches from `for_sending`. Returns them by the network's own weight names."""
     tensors = {digest: tensor for bundle in sent["bundles"] for digest, tensor in bundle.items()}
+    for module in patcher.model.modules():
+        for flag in ("comfy_cast_weights", "comfy_force_cast_weights"):
+            vars(module).pop(flag, None)
+            if sent["force_cast"] and hasattr(module, "comfy_cast_weights"):
+                setattr(module, flag, True)
     patcher.patches, patches = {}, {}
     for key, entries in sent["patches"].items():
         if not key.startswith("diffusion_model.") or not _stock_would_patch(patcher.model, key):
@@ -90,7 +104,7 @@ def on_worker(sent: dict[str, Any], patcher: Any, device: torch.device) -> dict[
 
 
 def _stock_would_patch(model: torch.nn.Module, key: str) -> bool:
-    """ComfyUI loads and patches only modules whose children have no weights, so not a block's scale_shift_table."""
+    """Whether ComfyUI applies a patch on `key`. It skips modules whose children have weights, such as a block."""
     owner = model.get_submodule(key.rpartition(".")[0])
     return all(next(child.parameters(), None) is None for child in owner.children())
 

@@ -1,18 +1,28 @@
-"""Where ComfyUI's LTX decoders look sideways, and how one runs on a share of the picture."""
+"""ComfyUI's LTX decoders on a worker: where they look sideways, and how one runs on a share of the picture.
+
+ComfyUI can be imported only once `host.enter` has run, so nothing here imports it at the top.
+"""
 
 from __future__ import annotations
 
 import inspect
 from dataclasses import replace
 from itertools import chain
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from ...parallel.decode.layers import Layers
-from ...parallel.decode.workspace import halvings_for
+from ...parallel.decode.workspace import halvings_for, shrunk
 from ...parallel.hooks import replaced
-from ..decode.driver import Shard
+from ...parallel.packet import to_device
+from ...workers.worker.context import WorkerContext
+from ..decode.runner import DecoderRunner, DecodeShard, RankPlan, Shard
+from . import host
+
+if TYPE_CHECKING:
+    from .loaders import Origin
+
 
 _CONVOLUTIONAL = {
     "CausalConv3d",
@@ -65,3 +75,35 @@ def decode_share(decoder: Any, layers: Layers, shard: Shard, options: dict[str, 
         return decoder(
             shard.volume, **options, output_buffer=torch.empty(shape, dtype=shard.volume.dtype, device="cpu")
         )
+
+
+class Decoder(DecoderRunner):
+    @classmethod
+    def import_libraries(cls, ctx: WorkerContext, source: Origin) -> None:
+        host.enter(ctx, source["comfyui"])
+
+    def __init__(self, ctx: WorkerContext, origin: Origin) -> None:
+        from .loaders import load, mapping_vae
+
+        with mapping_vae(origin["dtype"]):
+            self.hold(ctx, load(ctx, origin).model.decoder, origin["dtype"])
+
+    def prepare(self, ctx: WorkerContext, plan: RankPlan, arguments: dict[str, Any]) -> tuple[Layers, DecodeShard]:
+        decoder, layers = self.decoder, layers_of(self.decoder)
+        in_chunks = plan["shared"] and not is_diffusion(decoder)
+        chunk_bytes = self._chunk_bytes(ctx) if in_chunks else 0
+
+        def decode_shard(shard: Shard) -> torch.Tensor:
+            options = to_device(shard.options, ctx.device)
+            if in_chunks:
+                return decode_share(decoder, layers, shard, options, chunk_bytes)
+            with shrunk(shard.shares.load, (inspect.getmodule(decoder), "MLP_TOKEN_CHUNK")):
+                return decoder(shard.volume, **options)
+
+        return layers, decode_shard
+
+    def _chunk_bytes(self, ctx: WorkerContext) -> int:
+        """ComfyUI's choice for the smallest of the workers' devices."""
+        from comfy.ldm.lightricks.vae.causal_video_autoencoder import get_max_chunk_size
+
+        return int(min(size for (size,) in ctx.group.share_numbers(get_max_chunk_size(ctx.device))))

@@ -1,4 +1,4 @@
-"""The pieces of a stock decode, found by running ComfyUI's own code around stand-ins. Runs in ComfyUI's process."""
+"""The tiles of a stock decode, found by running ComfyUI's own code around stand-ins. Runs in ComfyUI's process."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ Tiled = Callable[[Any], torch.Tensor]  # runs one tiled decode with the stock VA
 
 
 def tiles_for(vae: Any, latents: list[torch.Tensor], options: dict[str, Any]) -> list[Tile]:
-    """One piece for each `first_stage_model.decode(latent, **options)`.
+    """One tile for each `first_stage_model.decode(latent, **options)`.
 
     That method runs here up to its decoder, on the device where it always would. So it draws LTX-Video's noise from
     the global generator, and seeds the diffusion decoder's generator, just as without the launcher.

@@ -1,22 +1,68 @@
-"""What every decoder on a worker does with its weights."""
+"""The worker's side of a decode, for every VAE: computing this rank's shards, and sending each as it is done."""
 
 from __future__ import annotations
 
-from typing import Any
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, TypedDict
 
 import torch
 from torch import nn
 
 from ...parallel import memory
+from ...parallel.decode.halo import DoesNotFit, HaloExchange
+from ...parallel.decode.layers import Layers
+from ...parallel.decode.noise import given_noise
+from ...parallel.decode.schedule import assign
+from ...parallel.decode.shares import Shares
+from ...parallel.hooks import before_each
+from ...parallel.packet import to_device
 from ...parallel.weights.inventory import ModelWeights
 from ...parallel.weights.manager import WeightManager
 from ...workers.worker.context import ModelRunner, WorkerContext
 
 
-class DecoderRunner(ModelRunner):
-    """Holds `decoder`, whose weights should be mapped from a file or a message: then offloading copies nothing."""
+class ShardPlan(TypedDict):
+    size: tuple[int, int]  # of the whole tile
+    grid: tuple[int, int]  # of its shares
+    cells: int
+    volume: torch.Tensor | None  # this and the rest are filled in only for ranks that hold a share
+    noise: list[int]
+    options: dict[str, Any]
+
+
+class RankPlan(TypedDict):
+    workers: int  # so many of the first ranks take part
+    shared: bool  # all of them work on each tile
+    working: int  # bytes
+    shards: list[ShardPlan]
+    noise: dict[int, torch.Tensor]
+
+
+@dataclass(frozen=True)
+class Shard:
+    """What one worker has of a tile: share number `index` of `shares`, which is all of it if their count is 1."""
+
+    volume: torch.Tensor | None
+    options: dict[str, Any]
+    shares: Shares
+    index: int
+
+
+DecodeShard = Callable[[Shard], torch.Tensor]  # returns [..., H, W], with the halo
+
+
+class DecoderRunner(ModelRunner, ABC):
+    """A VAE's subclass builds its decoder, gives it to `hold`, and says in `prepare` how to decode a shard."""
+
+    @abstractmethod
+    def prepare(self, ctx: WorkerContext, plan: RankPlan, arguments: dict[str, Any]) -> tuple[Layers, DecodeShard]:
+        """The layers that the tiles go through, and the function for a shard. Called on all ranks that take part."""
 
     def hold(self, ctx: WorkerContext, decoder: nn.Module, dtype: torch.dtype) -> None:
+        """Take a decoder whose weights are mapped from a file or a message, so that offloading copies nothing."""
         self.decoder: Any = decoder.eval().requires_grad_(False)
         weights = ModelWeights(decoder, dtype_of=lambda _, stored: dtype if stored.is_floating_point() else None)
         self.weights = WeightManager(ctx.group, weights)
@@ -37,7 +83,73 @@ class DecoderRunner(ModelRunner):
         memory.give_back(ctx.device)
         return memory.used_bytes(ctx.device)
 
-    def arrive(self, ctx: WorkerContext, working_bytes: int) -> None:
-        """Bring the weights to the device, with room to work. Needs no other rank."""
-        ctx.make_room(self.missing_bytes + working_bytes)
+    def decode(self, ctx: WorkerContext, plan: RankPlan, **arguments: Any) -> None:
+        """Emit this rank's shards."""
+        ctx.idle = ctx.group.rank >= plan["workers"]
+        if ctx.idle:
+            return
+        ctx = replace(ctx, group=ctx.group.subgroup(range(plan["workers"])))
+        ctx.make_room(self.missing_bytes + plan["working"])
         self.weights.place(ctx.room(self.held_bytes))
+        try:
+            _serve(ctx, plan, *self.prepare(ctx, plan, arguments))
+        except DoesNotFit:
+            _report_no_room(ctx)
+
+
+def _serve(ctx: WorkerContext, plan: RankPlan, layers: Layers, decode_shard: DecodeShard) -> None:
+    shards, rank = plan["shards"], ctx.group.rank
+    all_shares = [Shares(layers.levels, shard["size"], shard["grid"]) for shard in shards]
+
+    def compute(index: int, number: int) -> torch.Tensor:
+        shard = shards[number]
+        with given_noise([plan["noise"][key] for key in shard["noise"]], ctx.device):
+            return decode_shard(
+                Shard(to_device(shard["volume"], ctx.device), shard["options"], all_shares[number], index)
+            )
+
+    if not plan["shared"]:
+        # Several ranks must pass the same checkpoints, one for each tile. A lone one can be stopped at any layer.
+        with before_each(layers.mixers if ctx.group.size == 1 else (), ctx.check_cancelled):
+            run_tiles(ctx, [shard["cells"] for shard in shards], partial(compute, 0))
+        return
+    sent = 0
+    for number, shares in enumerate(all_shares):
+        share = HaloExchange(ctx.group, ctx.check_cancelled, layers, shares).run(partial(compute, rank, number))
+        if share is not None:
+            ctx.emit((sent + rank, share))
+        sent += shares.count
+        del share
+
+
+def run_tiles(ctx: WorkerContext, costs: Sequence[float], compute: Callable[[int], torch.Tensor]) -> None:
+    """On a worker: emit `compute(index)` for the tiles that `assign` gives this rank. Nothing is kept."""
+    for index, owner in enumerate(assign(costs, ctx.group.size)):
+        ctx.check_cancelled()
+        if owner == ctx.group.rank:
+            try:
+                ctx.emit((index, compute(index)))
+            except Exception as error:
+                if not memory.is_out_of_memory(error):
+                    raise
+                _report_no_room(ctx)
+                return
+
+
+def _report_no_room(ctx: WorkerContext) -> None:
+    """Make the caller raise DoesNotFit. An error on one rank alone would end the pool, and lose its weights."""
+    ctx.emit((0, None))
+
+
+def in_order(emitted: Iterable[tuple[int, tuple[int, torch.Tensor | None]]]) -> Iterator[torch.Tensor]:
+    """In the caller: the tiles of a `ModelHandle.stream` in plan order, so that no sum depends on their arrival."""
+    early: dict[int, torch.Tensor] = {}
+    due = 0
+    for rank, (index, tile) in emitted:
+        if tile is None:
+            raise DoesNotFit(f"Splitreel rank {rank} ran out of memory while decoding. Use smaller tiles.")
+        early[index] = tile
+        while due in early:
+            yield early.pop(due)
+            due += 1
+    assert not early, f"tile {due} never came"

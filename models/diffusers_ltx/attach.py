@@ -14,6 +14,7 @@ import torch
 from ...parallel.files import FileRef, file_ref
 from ...workers.caller import executors
 from ...workers.caller.config import ParallelConfig
+from ..guard import find_changes
 from ..pipeline import Lora
 from .decode import decode_on_workers
 from .folder import build_empty, map_tensors
@@ -56,7 +57,7 @@ def attach(pipe: Any, parallel_config: ParallelConfig, loras: Sequence[Lora], un
 
 
 def _make_room(encoder: torch.nn.Module, _arguments: Any) -> None:
-    """An offloaded text encoder is about to come to a GPU that a worker may have filled."""
+    """Have the workers make room for an offloaded text encoder that is about to come to their GPU."""
     device = getattr(getattr(encoder, "_hf_hook", None), "execution_device", None)
     if device is not None and torch.device(device).type == "cuda" and next(encoder.parameters()).is_cpu:
         executors.free_gpu(
@@ -73,9 +74,8 @@ def _files_of(transformer: Any) -> FileRef:
             "The transformer has offloading, caching or casting hooks, which the workers would not run. "
             "Call workers.put first and enable offloading afterwards; for memory, set weights to shard or stream."
         )
-    for name, module in transformer.named_modules(prefix="transformer"):
-        if change := _change_to(module):
-            raise ValueError(f"{name} has {change}, which the workers would not run. Remove it.")
+    for change in find_changes(transformer, "transformer", ("torch", "diffusers")):
+        raise ValueError(f"The pipeline has {change}, which the workers would not run. Remove it.")
     for part in _candidates(str(transformer.config.get("_name_or_path", ""))):
         with suppress(ValueError):
             if _holds(part, transformer):
@@ -92,19 +92,8 @@ def _has_hooks(module: torch.nn.Module) -> bool:
     return bool(getattr(getattr(module, "_diffusers_hook", None), "hooks", None))
 
 
-def _change_to(module: torch.nn.Module) -> str | None:
-    if module._forward_hooks or module._forward_pre_hooks:
-        return "a hook"
-    if getattr(module.forward, "__func__", None) is not type(module).forward:
-        return "a replaced forward"
-    for kind in (type(module), type(getattr(module, "processor", module))):
-        if kind.__module__.partition(".")[0] not in ("torch", "diffusers"):
-            return f"the code of {kind.__name__}"
-    return None
-
-
 def _candidates(origin: str) -> Iterator[Path]:
-    """diffusers records the component's folder when a pipeline loads it, but drops a `subfolder` given by hand."""
+    """The folders that a model may have come from. diffusers records its `origin`, but not a `subfolder` in it."""
     if not origin:
         return
     roots = [Path(origin).absolute()]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -14,22 +14,18 @@ from ...parallel.files import FileRef
 from ...workers.caller.config import ParallelConfig
 from ...workers.caller.input_cache import Versioned
 from ...workers.caller.model_handle import ModelHandle
-from ..decode.driver import decoded, most_workers, require_latent
-from ..decode.fallback import Tiling, whole_or_tiled
+from ..decode.driver import Decode, decode, decode_whole, require_latent
+from ..decode.fallback import Tiling
+from ..pipeline import Progress, no_progress
 from .decode_plan import DiffusionStandIn, StandIn
-from .decode_worker import CLASSES, LATE
-from .vae import is_diffusion, layers_of, use_neighbourhood_kernel
-
-__all__ = ["RemoteDecoder", "decode_on_workers", "use_neighbourhood_kernel"]
-
-Progress = Callable[[int, int], None]
+from .vae import CLASSES, LATE, is_diffusion, layers_of
 
 # About how many tensors of the last level's size are alive at the peak of a decode.
 _LIVE_TENSORS = 12
 
 
 def decode_on_workers(
-    model: Any, parallel_config: ParallelConfig, folder: FileRef | None = None, *, progress: Progress | None = None
+    model: Any, parallel_config: ParallelConfig, folder: FileRef | None = None, *, progress: Progress = no_progress
 ) -> RemoteDecoder:
     """Send `model.decode` to the workers until the handle is closed. Nothing else of the model changes.
 
@@ -44,9 +40,7 @@ def decode_on_workers(
 
 
 class RemoteDecoder:
-    def __init__(
-        self, model: Any, parallel_config: ParallelConfig, folder: FileRef | None, progress: Progress | None
-    ) -> None:
+    def __init__(self, model: Any, parallel_config: ParallelConfig, folder: FileRef | None, progress: Progress) -> None:
         self.progress = progress
         self.handle: ModelHandle | None = None
         self._model, self._parallel_config, self._folder = model, parallel_config, folder
@@ -64,23 +58,21 @@ class RemoteDecoder:
         require_latent(z, model.config.latent_channels)
         if z.dtype != model.dtype:
             raise ValueError(f"The latent is {z.dtype} and the decoder {model.dtype}. Convert the latent.")
-        handle = self.handle = ModelHandle(
-            self._parallel_config, "models.diffusers_ltx.decode_worker:Decoder", self._source(), 0
-        )
+        self.handle = ModelHandle(self._parallel_config, "models.diffusers_ltx.vae:Decoder", self._source(), 0)
         if model.use_tiling or getattr(model, "use_framewise_decoding", False):
-            return self._decode(handle, {}, z, args, kwargs)
+            return decode(self.handle, self._describe({}, z, args, kwargs))
         generators = list(_generators([*args, *kwargs.values()]))
         states = [generator.get_state() for generator in generators]
 
-        def attempt(tiling: Tiling | None) -> Any:
+        def describe(tiling: Tiling | None) -> Decode[Any]:
             for generator, state in zip(generators, states, strict=True):
                 generator.set_state(state)
-            return self._decode(handle, _tile_settings(model, tiling) if tiling else {}, z, args, kwargs)
+            return self._describe(_tile_settings(model, tiling) if tiling else {}, z, args, kwargs)
 
         # diffusers' convolutional VAEs repeat a frame at the first join in time, so they are cut in space only.
-        return whole_or_tiled(attempt, tuple(z.shape[2:]), most_workers(handle), split_time=is_diffusion(model.decoder))
+        return decode_whole(self.handle, describe, z.shape[2:], split_time=is_diffusion(model.decoder))
 
-    def _decode(self, handle: ModelHandle, settings: dict[str, Any], z: torch.Tensor, args: Any, kwargs: Any) -> Any:
+    def _describe(self, settings: dict[str, Any], z: torch.Tensor, args: Any, kwargs: Any) -> Decode[Any]:
         model, decoder = self._model, self._model.decoder
         stand_in = (DiffusionStandIn if is_diffusion(decoder) else StandIn)(model)
         twin = copy.copy(model)
@@ -94,18 +86,16 @@ class RemoteDecoder:
         width = decoder.context_channels if is_diffusion(decoder) else decoder.conv_out.in_channels
         pixel_values = model.config.out_channels * down * across * model.config.patch_size**2
         footprint = Footprint(_LIVE_TENSORS * down * across * width * z.element_size(), pixel_values, z.element_size())
-        with decoded(handle, layers, tiles, footprint, weights=self._weights(), whole=whole) as outputs:
-            stand_in.outputs = self._counted(outputs, len(tiles))
-            result = type(model).decode(twin, z, *args, **kwargs)
-        # Tiles are blended in host memory, which leaves a shared GPU to the workers until they have finished.
-        video = result[0].to(z.device)
-        return (video,) if isinstance(result, tuple) else type(result)(sample=video)
 
-    def _counted(self, outputs: Iterator[torch.Tensor], total: int) -> Iterator[torch.Tensor]:
-        for done, output in enumerate(outputs, 1):
-            if self.progress:
-                self.progress(done, total)
-            yield output
+        def blend(outputs: Iterator[torch.Tensor]) -> Any:
+            """In host memory, which leaves a shared GPU to the workers until they have finished."""
+            stand_in.outputs = outputs
+            result = type(model).decode(twin, z, *args, **kwargs)
+            video = result[0].to(z.device)
+            return (video,) if isinstance(result, tuple) else type(result)(sample=video)
+
+        arguments = {"weights": self._weights(), "whole": whole}
+        return Decode(layers, tiles, footprint, blend, arguments=arguments, progress=self.progress)
 
     def _source(self) -> dict[str, Any]:
         source = {"class": type(self._model).__name__, "dtype": self._model.dtype, "folder": self._folder}

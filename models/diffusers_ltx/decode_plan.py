@@ -1,7 +1,7 @@
 """Stand-ins for a diffusers decoder, with which diffusers' own `decode` does the tiling and the blending.
 
-`decode` runs twice. The first time, the stand-in notes each piece and its noise, and returns empty tensors. The
-second time, it returns what the workers made of those pieces.
+`decode` runs twice. The first time, the stand-in notes each tile and its noise, and returns empty tensors. The
+second time, it returns what the workers made of those tiles.
 """
 
 from __future__ import annotations

@@ -8,8 +8,7 @@ from ...parallel.attention.patterns import Band, Bands, Pattern, full
 from ...parallel.group import take
 from ...parallel.layout import Layout
 from ...parallel.planner import Workload
-from ..activations import Activations
-from ..ltx_costs import ltx_workload
+from ..costs import Activations, ltx_workload
 
 Arguments = dict[str, Any]
 

@@ -19,12 +19,11 @@ from ...parallel.files import FileRef, file_ref
 from ...workers.caller import executors
 from ...workers.caller.config import ParallelConfig
 from ...workers.caller.model_handle import ModelHandle
-from ...workers.worker.context import ModelRunner, WorkerContext
+from ...workers.worker.context import ModelRunner, WorkerContext, on_first_rank
 from ..pipeline import Progress, Settings, Video, no_progress
 from . import recipe, tiny
-from .decode import use_neighbourhood_kernel
 from .pipeline import LtxPipeline
-from .small_parts import on_first_rank
+from .vae import use_neighbourhood_kernel
 
 _PROMPT = "A paper boat drifts down a gutter in the rain."
 _STEPS = 6

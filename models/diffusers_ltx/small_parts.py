@@ -5,8 +5,7 @@ Each is mapped from its files for one call and leaves the device with it, so all
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
@@ -14,17 +13,8 @@ from typing import Any
 import torch
 
 from ...parallel.files import FileRef, child
-from ...workers.worker.context import ModelRunner, WorkerContext
+from ...workers.worker.context import ModelRunner, WorkerContext, on_first_rank
 from ..runner import streamed
-
-
-def on_first_rank(method: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(method)
-    def run(self: ModelRunner, ctx: WorkerContext, **arguments: Any) -> Any:
-        ctx.idle = ctx.group.rank > 0
-        return None if ctx.idle else method(self, ctx, **arguments)
-
-    return run
 
 
 class SmallParts(ModelRunner):

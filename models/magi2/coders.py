@@ -3,7 +3,6 @@
 diffusers and transformers are imported by the rank that needs them, which spares the others several seconds.
 """
 
-from dataclasses import asdict
 from typing import Any
 
 import torch
@@ -11,13 +10,13 @@ from torch import Tensor
 
 from ...parallel.files import FileRef
 from ...parallel.weights.inventory import ModelWeights
-from ...workers.worker.context import ModelRunner, WorkerContext
-from ..decode.tiles import run_tiles
+from ...workers.worker.context import ModelRunner, WorkerContext, on_first_rank
+from ..decode.runner import run_tiles
 from ..runner import streamed
+from .budget import capacity_of
 from .config import read_config
 from .footprint import ENCODER_BYTES, compute_dtype, decoder_footprint
 from .latents import grid_of, unwhiten
-from .plans import capacity_of
 from .turbo import load_turbo, plan_windows
 
 
@@ -25,16 +24,16 @@ class CodersRunner(ModelRunner):
     def __init__(self, ctx: WorkerContext, source: FileRef) -> None:
         self._folder = ctx.locate(source)
 
-    def survey(self, ctx: WorkerContext) -> dict[str, Any]:
+    def profile(self, ctx: WorkerContext) -> dict[str, Any]:
         """What the caller needs in order to tell whether a job can fit."""
-        return {"device": str(ctx.device), "capacity": capacity_of(ctx), "machine": asdict(ctx.topology)}
+        return {"device": str(ctx.device), "capacity": capacity_of(ctx), "topology": ctx.topology}
 
-    def encode_texts(self, ctx: WorkerContext, texts: list[str]) -> list[dict[str, Any]] | None:
+    @on_first_rank
+    def encode_texts(self, ctx: WorkerContext, texts: list[str]) -> list[dict[str, Any]]:
         """For each text its `features`, the feature of its image `marker`, and its `length` before any cut."""
-        if not _takes_over(ctx):
-            return None
         from .text import encode_tokens, load_text_model, load_tokenizer, tokenize
 
+        ctx.make_room(ENCODER_BYTES)
         folder, dtype = self._folder / "text_encoder", compute_dtype(ctx.device)
         tokenizer = load_tokenizer(folder)
         tokens = [tokenize(tokenizer, text) for text in texts]
@@ -46,18 +45,18 @@ class CodersRunner(ModelRunner):
             for rows, (_, marked, n) in zip(encoded, tokens, strict=True)
         ]
 
-    def encode_image(self, ctx: WorkerContext, pixels: Tensor) -> Tensor | None:
-        if not _takes_over(ctx):
-            return None
+    @on_first_rank
+    def encode_image(self, ctx: WorkerContext, pixels: Tensor) -> Tensor:
         from .image import encode_image, load_image_encoder
 
+        ctx.make_room(ENCODER_BYTES)
         return encode_image(load_image_encoder(self._folder / "vae").to(ctx.device).float(), pixels.to(ctx.device))
 
-    def decode_audio(self, ctx: WorkerContext, audio: Tensor) -> Tensor | None:
-        if not _takes_over(ctx):
-            return None
+    @on_first_rank
+    def decode_audio(self, ctx: WorkerContext, audio: Tensor) -> Tensor:
         from .audio import load_audio_decoder
 
+        ctx.make_room(ENCODER_BYTES)
         decoder = load_audio_decoder(self._folder / "stable-audio-open-1.0").to(ctx.device, torch.float32)
         return decoder(audio.to(ctx.device).transpose(1, 2))[0]
 
@@ -74,11 +73,3 @@ class CodersRunner(ModelRunner):
             return decoder.to(ctx.device, dtype)(latent, first_window=index == 0)[:, :, window.keep]
 
         run_tiles(ctx, [len(window.latents) for window in windows], decode)
-
-
-def _takes_over(ctx: WorkerContext) -> bool:
-    """Work that is not split falls to rank 0, whose other models make room for it."""
-    ctx.idle = ctx.group.rank != 0
-    if not ctx.idle:
-        ctx.make_room(ENCODER_BYTES)
-    return not ctx.idle

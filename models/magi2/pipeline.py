@@ -146,7 +146,7 @@ class Magi2Pipeline:
         self._check_memory(self._config.refiner, settings, [text_tokens] * _branches(settings))
 
     def _check_memory(self, config: PreviewConfig | RefinerConfig, settings: Settings, other_tokens: list[int]) -> None:
-        site, grid = self._workers.survey(), grid_for(settings)
+        site, grid = self._workers.profile(), grid_for(settings)
         check_transformer(config, grid, other_tokens, site)
         check_decoder(self._turbo, grid, site)
 

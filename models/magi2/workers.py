@@ -14,16 +14,15 @@ from ...parallel.files import FileRef
 from ...parallel.layout import Layout
 from ...parallel.memory import gigabytes
 from ...parallel.packet import map_leaves
-from ...parallel.planner import Topology
 from ...workers.caller.config import ParallelConfig
 from ...workers.caller.input_cache import Reused
 from ...workers.caller.model_handle import ModelHandle
-from ..decode.tiles import in_order
+from ..decode.runner import in_order
 from ..handle import TransformerHandle
+from .budget import Site
 from .config import Config
 from .footprint import ENCODER_BYTES, decoder_footprint, preview_footprint, refiner_footprint
 from .latents import grid_of
-from .plans import Site
 from .split import Conditioning, join_velocities
 from .text import MAX_TOKENS
 from .turbo import TurboConfig
@@ -43,10 +42,10 @@ class Workers:
         self.coders = ModelHandle(parallel_config, "models.magi2.coders:CodersRunner", folder, weight_bytes=0)
         self._spread = Layout(ulysses=self.preview.size)
 
-    def survey(self) -> Site:
+    def profile(self) -> Site:
         """Starts the workers, and loads nothing."""
-        smallest = min(self.coders.call("survey"), key=lambda rank: rank["capacity"])
-        device, topology = torch.device(smallest["device"]), Topology(**smallest["machine"])
+        smallest = min(self.coders.call("profile"), key=lambda rank: rank["capacity"])
+        device, topology = torch.device(smallest["device"]), smallest["topology"]
         return Site(device, smallest["capacity"], topology, self.parallel_config.weights, self.parallel_config.layout)
 
     def encode_texts(self, texts: Sequence[str]) -> list[dict[str, Any]]:

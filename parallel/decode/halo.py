@@ -1,7 +1,7 @@
 """One volume decoded by all workers together, with no seams.
 
-Each rank runs the unchanged decoder on the box that it holds: its own share and a border. A window leaves wrong
-values in the border, because it cannot see past it. So just before each window, the border is overwritten in place
+Each rank runs the unchanged decoder on the box that it holds: its own share and a halo. A window leaves wrong
+values in the halo, because it cannot see past it. So just before each window, the halo is overwritten in place
 with the neighbours' values. The share itself never sees a wrong value, and equals that part of the untiled result.
 """
 
@@ -83,7 +83,7 @@ class HaloExchange:
         held, owned = shares.held(self._rank, level), shares.owned(self._rank, level)
         self._check(module, volume, held)
         peers = [rank for rank in range(shares.count) if rank != self._rank]
-        # A border may be wider than a neighbour's share, and has corners, so any rank may own a part of it.
+        # A halo may be wider than a neighbour's share, and has corners, so any rank may own a part of it.
         wanted = {peer: box for peer in peers if (box := held & shares.owned(peer, level)).area}
         offered = {peer: box for peer in peers if (box := owned & shares.held(peer, level)).area}
         places = {peer: box.cut(volume, held, dims) for peer, box in wanted.items()}
@@ -91,7 +91,7 @@ class HaloExchange:
         self._fill(places, sends, volume.numel() // held.area, "decode_border")
 
     def _refit(self, level: int, module: nn.Module, _arguments: Any, volume: torch.Tensor | None) -> Any:
-        """An upsampler scales the border with the share. Give it the width that the next level needs."""
+        """An upsampler scales the halo with the share. Give it the width that the next level needs."""
         if volume is None:  # a decoder that streams through time may have no frame ready yet
             return None
         if volume.is_cpu:  # the holes that the last level left in the heap are too small for this one's tensors

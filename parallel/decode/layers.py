@@ -73,7 +73,7 @@ class Layers:
         return cls(dims, tuple(levels), mixers, upsamplers, tuple(sorted(unknown)))
 
     def most_sharers(self, num_workers: int) -> int:
-        """How many workers can share one volume. An unknown layer might look sideways where no border is exchanged."""
+        """How many workers can share one volume. An unknown layer might look sideways where no halo is exchanged."""
         if self.unknown and num_workers > 1:
             names = ", ".join(self.unknown)
             logger.warning(

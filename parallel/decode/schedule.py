@@ -1,4 +1,4 @@
-"""Choosing how many workers take a decode, and whether they deal its pieces out or share each one."""
+"""Choosing how many workers take a decode, and whether they deal its tiles out or share each one."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from .shares import Shares
 
 # More workers, or a wait for the others at every layer, must promise this much: the estimate is rough.
 _MARGIN = 0.9
-# What cutting out and putting back one border costs the host, beside the link's latency.
+# What cutting out and putting back one halo costs the host, beside the link's latency.
 _EXCHANGE_SECONDS = 3e-4
 # The part of a device's measured speed that a decoder may fall to.
 _LEAST_EFFICIENCY = 0.2
@@ -45,7 +45,7 @@ class Footprint:
 
 @dataclass(frozen=True)
 class Schedule:
-    """Piece i is cut into `shares[i]`, which the ranks from `owners[i]` on take, one each."""
+    """Tile i is cut into `shares[i]`, which the ranks from `owners[i]` on take, one each."""
 
     extents: Sequence[Extent]
     shares: Sequence[Shares]
@@ -137,7 +137,7 @@ def _link(topology: Topology, workers: int) -> tuple[float, float]:
 
 
 def _busiest(layers: Layers, shares: Shares) -> tuple[float, float]:
-    """Per output frame: the operations of the busiest share, and the values in its borders."""
+    """Per output frame: the operations of the busiest share, and the values in its halos."""
     flops = values = 0.0
     for index, level in enumerate(layers.levels):
         held, owned = max((shares.held(r, index).area, shares.owned(r, index).area) for r in range(shares.count))

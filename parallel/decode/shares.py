@@ -77,7 +77,7 @@ class Shares:
         return box.scaled(*self.levels[level].scale)
 
     def held(self, rank: int, level: int) -> Box:
-        """The owned box and its border: every position that a window of this level reaches from inside it."""
+        """The owned box and its halo: every position that a window of this level reaches from inside it."""
         owned, (height, width), window = self.owned(rank, level), self.whole(level).shape, self.levels[level].window
         return Box(_reach(owned.rows, window[0], height), _reach(owned.cols, window[1], width))
 
@@ -89,7 +89,7 @@ class Shares:
         return self.held(rank, index).scaled(down // scale[0], across // scale[1]).cut(tensor)
 
     def owned_part(self, rank: int, tensor: torch.Tensor) -> torch.Tensor:
-        """Like `held_part`, without the border."""
+        """Like `held_part`, without the halo."""
         return self.owned(rank, 0).scaled(*self._scale(tensor)).cut(tensor)
 
     def without_border(self, rank: int, output: torch.Tensor) -> torch.Tensor:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from .pieces import num_bytes
+Rebuild = Callable[[Iterator[torch.Tensor]], torch.Tensor]
 
 _GOLDEN_RATIO = 0.6180339887
 # Patching works on float32 copies of a weight: the weight itself, the update, and what rounding them needs.
@@ -141,3 +141,23 @@ def _walk(
     yield prefix, module, unit
     for name, child in module.named_children():
         yield from _walk(child, f"{prefix}{name}.", unit, units)
+
+
+def take_apart(weight: Any) -> tuple[list[torch.Tensor], Rebuild]:
+    """The plain tensors inside `weight`, and a function that makes its like from others. That keeps no data alive."""
+    if not hasattr(weight, "__tensor_flatten__"):
+        return [weight.detach()], next
+    names, context = weight.__tensor_flatten__()
+    kind, shape, stride = type(weight), weight.shape, weight.stride()
+
+    def rebuild(pieces: Iterator[torch.Tensor]) -> torch.Tensor:
+        return kind.__tensor_unflatten__({name: next(pieces) for name in names}, context, shape, stride)
+
+    return [getattr(weight, name) for name in names], rebuild
+
+
+def num_bytes(weight: torch.Tensor, dtype: torch.dtype | None = None) -> int:
+    """The size of `weight`, or of its cast to `dtype`."""
+    if dtype is not None and dtype != weight.dtype:
+        return weight.numel() * dtype.itemsize
+    return sum(piece.numel() * piece.element_size() for piece in take_apart(weight)[0])

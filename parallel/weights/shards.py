@@ -13,8 +13,7 @@ from typing import NamedTuple
 import torch
 
 from ..group import Group, as_bytes, split_evenly, take
-from .inventory import Weight
-from .pieces import Rebuild, take_apart
+from .inventory import Rebuild, Weight, take_apart
 
 _ALIGNMENT = 256  # what GPU kernels and fast copies expect of an address
 

@@ -9,7 +9,7 @@ from contextlib import nullcontext
 import torch
 
 from .. import memory
-from .pieces import take_apart
+from .inventory import take_apart
 
 
 class Streamer:

@@ -95,11 +95,11 @@ class Probe(ModelRunner):
         return gathered.sum(0)
 
     def host_links(self, ctx, hosts, slow):
-        """The survey, as if the ranks were on these hosts, and every message of the `slow` one came late."""
+        """The profile, as if the ranks were on these hosts, and every message of the `slow` one came late."""
         group = ctx.group.subgroup(range(ctx.group.size))
 
         def exchange(sends, recvs, name):
-            time.sleep(0.04 * (hosts[group.rank] == slow and name == "survey" and bool(sends)))
+            time.sleep(0.04 * (hosts[group.rank] == slow and name == "profile" and bool(sends)))
             return ctx.group.exchange(sends, recvs, name)
 
         group.exchange = exchange

@@ -16,7 +16,7 @@ from splitreel.workers.caller.model_handle import ModelHandle
 
 @pytest.fixture(scope="module")
 def rows(workers):
-    handle, value = ModelHandle(workers(2), "plugins.core.runners:Probe", {}), torch.ones(250)
+    handle, value = ModelHandle(workers(2), "tests.core.runners:Probe", {}), torch.ones(250)
     twice = Contender(
         "workers", lambda: [handle.call("total", {"value": value})[0] for _ in "ab"][1], handle.parallel_config
     )

@@ -42,7 +42,7 @@ def draw_qkv(queries, keys, heads, seed, batch=2):
 
 @pytest.fixture
 def attention(workers):
-    return lambda count, kernel="auto": ModelHandle(workers(count, kernel=kernel), "plugins.core.runners:Attention", {})
+    return lambda count, kernel="auto": ModelHandle(workers(count, kernel=kernel), "tests.core.runners:Attention", {})
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

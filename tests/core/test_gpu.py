@@ -45,7 +45,7 @@ def test_the_backend_suits_the_devices(devices):
 @pytest.mark.parametrize(("dtype", "limit"), [(torch.float32, 2e-3), (torch.bfloat16, 3e-2)])
 def test_exchanges_equal_plain_attention(devices, layout, dtype, limit):
     q, k, v = torch.randn(3, 2, 331, 7, 64, generator=torch.Generator().manual_seed(0)).to(dtype)
-    handle = ModelHandle(ParallelConfig(devices), "plugins.core.runners:Attention", {})
+    handle = ModelHandle(ParallelConfig(devices), "tests.core.runners:Attention", {})
     got = handle.call("self_attention", {"layout": layout, "q": q, "k": k, "v": v})[1]
     expected = F.scaled_dot_product_attention(*(t.transpose(1, 2).float() for t in (q, k, v))).transpose(1, 2)
     torch.testing.assert_close(got.float(), expected, atol=limit, rtol=0)
@@ -70,7 +70,7 @@ def test_weights_reach_the_device_survive_a_cancel_and_leave_when_asked(devices,
 def test_a_nearly_full_gpu_keeps_what_fits_and_fetches_the_rest():
     parallel_config = ParallelConfig("0")
     with executors.running(parallel_config):
-        model = TransformerHandle(parallel_config, ADAPTER, None, runner="plugins.core.runners:Squeezed")
+        model = TransformerHandle(parallel_config, ADAPTER, None, runner="tests.core.runners:Squeezed")
         check_toy(model)
         check_toy(model)
         assert 0 < model.costs[0]["uploaded_bytes"] < sum(weight.nbytes for weight in Toy().parameters())
@@ -81,5 +81,5 @@ def test_a_nearly_full_gpu_keeps_what_fits_and_fetches_the_rest():
 def test_nccl_starts_moves_data_and_shuts_down_in_a_group_of_one():
     parallel_config = ParallelConfig("0")
     with executors.running(parallel_config):
-        (report,) = ModelHandle(parallel_config, "plugins.core.runners:Transfers", None).call("nccl_with_itself")
+        (report,) = ModelHandle(parallel_config, "tests.core.runners:Transfers", None).call("nccl_with_itself")
     assert report == {"names": ["nccl", "nccl"], "intact": True, "waits_left": 0}

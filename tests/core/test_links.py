@@ -12,7 +12,7 @@ from splitreel.workers.caller.model_handle import ModelHandle
 from support import rigs
 from support.allocator import CountingAllocator, LaggingLink
 
-TRANSFERS = "plugins.core.runners:Transfers"
+TRANSFERS = "tests.core.runners:Transfers"
 
 
 def test_views_of_one_tensor_that_differ_in_length_are_staged_apart(workers):

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from splitreel.benchmarks import projection
-from splitreel.models.ltx_costs import ltx_workload
+from splitreel.models.costs import ltx_workload
 from splitreel.parallel.layout import LAYOUT_NAMES, Layout
 from splitreel.parallel.planner import Topology, choose_layout
 

@@ -18,7 +18,7 @@ from splitreel.workers.caller.model_handle import ModelHandle
 from splitreel.workers.worker.context import WorkerContext
 from splitreel.workers.worker.model_cache import ModelCache
 
-PROBE = "plugins.core.runners:Probe"
+PROBE = "tests.core.runners:Probe"
 
 
 def test_tensors_and_plain_data_come_back_as_they_went(workers):
@@ -67,7 +67,7 @@ def test_a_pickle_is_not_a_message():
 
 def test_conditioning_crosses_once_and_again_when_it_changes(workers):
     input_cache, text = InputCache(), torch.randn(5)
-    assert [len(input_cache.prepare({"text": Reused(t)})["new"]) for t in (text, text.clone(), text + 1, text)] == [
+    assert [len(input_cache.prepare({"text": Reused(t)}).new) for t in (text, text.clone(), text + 1, text)] == [
         1,
         0,
         1,

@@ -126,7 +126,7 @@ def test_a_job_that_fits_no_way_is_refused_before_any_weight_moves(toy):
 
 
 def test_after_running_out_of_memory_the_workers_keep_less_and_try_again(toy):
-    model = toy(2, capacity=[2 * WHOLE] * 2, adapter="plugins.core.runners:Greedy")
+    model = toy(2, capacity=[2 * WHOLE] * 2, adapter="tests.core.runners:Greedy")
     assert all(uploaded >= BLOCKS * BLOCK for uploaded, _ in step(model))
     assert "ran out" in model.executor.notes["memory"] and not model.executor.last_error
 

@@ -11,7 +11,7 @@ from splitreel.parallel.group import take
 from splitreel.parallel.planner import Workload
 from splitreel.parallel.weights.inventory import ModelWeights
 
-ADAPTER = "plugins.core.toy:ToyAdapter"
+ADAPTER = "tests.core.toy:ToyAdapter"
 WIDTH, HEADS, BLOCKS = 128, 4, 12
 
 

@@ -61,8 +61,8 @@ def launched(vae, count, layout="ulysses", **strain):
     parallel_config = ParallelConfig(f"cpu:{count}", layout=layout)
     proxy = launch_vae(vae, parallel_config)
     if strain:
-        origin = loaders.describe(vae.patcher, "VAE") | {"dtype": vae.vae_dtype, **strain}
-        proxy.handle = ModelHandle(parallel_config, "plugins.decode.strained:Strained", origin)
+        origin = loaders.describe(vae.patcher, "VAE", vae.vae_dtype) | strain
+        proxy.handle = ModelHandle(parallel_config, "tests.decode.strained:Strained", origin)
     return proxy
 
 

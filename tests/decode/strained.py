@@ -4,7 +4,7 @@ import time
 
 import torch
 
-from ...models.comfyui.vae_worker import Decoder
+from ...models.comfyui.vae import Decoder
 from .peaks import peak_of_tensors
 
 

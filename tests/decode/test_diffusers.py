@@ -8,9 +8,9 @@ import pytest
 import torch
 
 from splitreel.models.diffusers_ltx import decode as decode_module
-from splitreel.models.diffusers_ltx.decode import decode_on_workers, use_neighbourhood_kernel
-from splitreel.models.diffusers_ltx.decode_worker import Decoder
+from splitreel.models.diffusers_ltx.decode import decode_on_workers
 from splitreel.models.diffusers_ltx.tiny import LATENT_CHANNELS, build_diffusion_decoder, build_vae
+from splitreel.models.diffusers_ltx.vae import Decoder, use_neighbourhood_kernel
 from splitreel.parallel.decode.halo import DoesNotFit
 from splitreel.parallel.files import file_ref
 from splitreel.parallel.planner import Topology
@@ -80,11 +80,11 @@ def run(model, z, seeds=None):
     return video, [torch.get_rng_state(), *(generator.get_state() for generator in generators)]
 
 
-def compare(model, z, placements, seeds=(3,), folder=None, tolerance=1e-4):
+def compare(model, z, configs, seeds=(3,), folder=None, tolerance=1e-4):
     """Returns what the workers said of each decode."""
     expected, expected_states = run(model, z, seeds)
     notes = []
-    for parallel_config in placements:
+    for parallel_config in configs:
         decoding = decode_on_workers(model, parallel_config, folder)
         video, states = run(model, z, seeds)
         notes.append(decoding.handle.executor.notes["decode"])
@@ -279,7 +279,7 @@ class Cramped(Decoder):
 def cramp(monkeypatch, limit, bandwidth=1e9):
     def handle(parallel_config, factory, source, size):
         source = source | {"limit": limit, "bandwidth": bandwidth}
-        return ModelHandle(parallel_config, "plugins.decode.test_diffusers:Cramped", source, size)
+        return ModelHandle(parallel_config, "tests.decode.test_diffusers:Cramped", source, size)
 
     monkeypatch.setattr(decode_module, "ModelHandle", handle)
 

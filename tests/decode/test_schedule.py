@@ -6,9 +6,8 @@ from collections import defaultdict
 import pytest
 import torch
 
-from splitreel.models.decode.driver import Tile, _shards_of
-from splitreel.models.diffusers_ltx.decode_worker import EARLY, Decoder
-from splitreel.models.diffusers_ltx.vae import layers_of
+from splitreel.models.decode.driver import Tile, plan_for
+from splitreel.models.diffusers_ltx.vae import EARLY, Decoder, layers_of
 from splitreel.parallel.decode.schedule import Extent, Footprint, Schedule, fastest, worth_gathering
 from splitreel.parallel.group import Group
 from splitreel.parallel.planner import Topology
@@ -89,9 +88,9 @@ def test_a_released_decoder_on_eight_ranks_sends_what_its_peers_expect(name):
         ctx = dataclasses.replace(
             WorkerContext.alone(), group=group, emit=lambda piece: pixels.append(piece[1].numel())
         )
-        plan = {"workers": 8, "shared": True, "working_bytes": 0, "note": ""} | _shards_of(pieces, schedule, rank)
+        plan = plan_for(rank, pieces, schedule, 0)
         with torch.inference_mode():
-            runner.decode(ctx, plan, None, None)
+            runner.decode(ctx, plan, weights=None, whole=None)
     assert sent == received and {device for messages in sent.values() for *_, device in messages} == {meta}
     assert sum(pixels) == 3 * 121 * 544 * 960
     assert schedule.shares[0].load < 0.18

@@ -8,7 +8,7 @@ from contextlib import closing
 import pytest
 import torch
 
-from splitreel.models.decode.tiles import in_order, run_tiles
+from splitreel.models.decode.runner import in_order, run_tiles
 from splitreel.parallel.decode.halo import DoesNotFit
 from splitreel.parallel.decode.schedule import assign
 from splitreel.workers.caller.model_handle import ModelHandle
@@ -37,7 +37,7 @@ class Numbers(ModelRunner):
 
 
 def numbers(parallel_config):
-    return ModelHandle(parallel_config, "plugins.decode.test_tiles:Numbers", None)
+    return ModelHandle(parallel_config, "tests.decode.test_tiles:Numbers", None)
 
 
 def busiest(costs, owners):

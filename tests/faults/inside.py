@@ -28,7 +28,7 @@ def set_silence(devices, seconds):
 
 
 def update_workers(update):
-    ModelHandle(ParallelConfig("cpu:2"), "plugins.faults.inside:Updater", host.describe()).call(
+    ModelHandle(ParallelConfig("cpu:2"), "tests.faults.inside:Updater", host.describe()).call(
         "apply", {"update": update}
     )
 
@@ -42,10 +42,10 @@ class Updater(ModelRunner):
     def apply(self, ctx, update):
         from comfy.ldm.lightricks import av_model, model
 
-        from splitreel.models.comfyui import selfcheck
+        from splitreel.models.comfyui import adapter
 
         _updates.close()
-        selfcheck._passed.clear()
+        adapter._checked_classes.clear()
         feed, attend = model.FeedForward.forward, model.CrossAttention.forward
         changes = {
             "mixes_tokens": (model.FeedForward, "forward", lambda self, x: feed(self, x + x.roll(1, 1))),

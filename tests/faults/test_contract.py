@@ -19,7 +19,7 @@ ONES = torch.ones(3)
 
 @pytest.fixture
 def probe(workers):
-    handle = ModelHandle(workers(2), "plugins.core.runners:Probe", {})
+    handle = ModelHandle(workers(2), "tests.core.runners:Probe", {})
     handle.before = handle.call("identity")
     yield handle
     value = torch.randn(3)

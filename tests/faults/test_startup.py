@@ -31,7 +31,7 @@ part = lambda name: importlib.import_module(f"{spec.name}.{name}")
 windows = types.SimpleNamespace(**vars(sys) | {"platform": "win32"})
 part("parallel.channel").sys = part("parallel.packet").sys = part("workers.caller.rendezvous").sys = windows
 config = part("workers.caller.config").ParallelConfig("cpu:2")
-probe = part("workers.caller.model_handle").ModelHandle(config, "plugins.core.runners:Probe", {})
+probe = part("workers.caller.model_handle").ModelHandle(config, "tests.core.runners:Probe", {})
 print(probe.call("total", {"value": torch.ones(10**5)})[1].sum().item(), *probe.call("whereabouts")[1], sep="|")
 """
 
@@ -39,7 +39,7 @@ print(probe.call("total", {"value": torch.ones(10**5)})[1].sum().item(), *probe.
 @pytest.mark.skipif(sys.version_info < (3, 11), reason="._pth files need Windows or Python 3.11")
 def test_an_embedded_python_starts_the_copy_of_the_pack_that_called(tmp_path):
     pack, python = tmp_path / "my nodes é/Splitreel v0.1", tmp_path / "python embeded/python"
-    for folder in ("models", "parallel", "workers"):
+    for folder in ("models", "parallel", "workers", "tests/core"):
         shutil.copytree(PACK / folder, pack / folder)
     shutil.copy(PACK / "__init__.py", pack)
     python.parent.mkdir()

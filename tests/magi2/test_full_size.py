@@ -6,12 +6,11 @@ from pathlib import Path
 import pytest
 import torch
 
-from splitreel.models.magi2.budget import check_decoder, check_transformer
+from splitreel.models.magi2.budget import Site, check_decoder, check_transformer, plan_call
 from splitreel.models.magi2.config import PreviewConfig, RefinerConfig
 from splitreel.models.magi2.costs import preview_workload, refiner_workload, step_cost
 from splitreel.models.magi2.experts import share_experts
 from splitreel.models.magi2.footprint import MODES, decoder_footprint, preview_footprint, refiner_footprint
-from splitreel.models.magi2.plans import Site, plan_call
 from splitreel.models.magi2.preview import Preview
 from splitreel.models.magi2.refiner import Refiner
 from splitreel.models.magi2.split import preview_samples, run_preview, run_refiner

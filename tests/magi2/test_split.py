@@ -123,7 +123,7 @@ def test_conditioning_crosses_once_a_run(magi2, monkeypatch):
     class Measured(Packet):
         def __init__(self, message):
             super().__init__(message)
-            if message.get("method") == "forward":
+            if getattr(getattr(message, "request", None), "method", None) == "forward":
                 sizes.append(self.size)
 
     monkeypatch.setattr(pool, "Packet", Measured)

@@ -30,7 +30,7 @@ def reporting(magi2_folder, config, workers):
     def build(count, **options):
         model = Workers(file_ref(magi2_folder), config, workers(count, **options))
         model.preview = TransformerHandle(
-            model.parallel_config, PREVIEW, file_ref(magi2_folder), runner="plugins.magi2.runners:Reporting"
+            model.parallel_config, PREVIEW, file_ref(magi2_folder), runner="tests.magi2.runners:Reporting"
         )
         return model
 

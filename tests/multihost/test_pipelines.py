@@ -79,7 +79,7 @@ def expected(workers, folders):
 
 
 def probe():
-    return ModelHandle(ParallelConfig("cluster:1+2"), "plugins.core.runners:Probe", {})
+    return ModelHandle(ParallelConfig("cluster:1+2"), "tests.core.runners:Probe", {})
 
 
 def assert_next_job_is_right():

@@ -10,7 +10,7 @@ import torch
 
 import splitreel
 from splitreel.models.diffusers_ltx import tiny
-from splitreel.models.diffusers_ltx.decode import use_neighbourhood_kernel
+from splitreel.models.diffusers_ltx.vae import use_neighbourhood_kernel
 from support.ltx_folders import load_plain, write_lora
 
 CALL = {"prompt": "A fox barks.", "width": 96, "height": 96, "num_frames": 9, "num_inference_steps": 2}

@@ -199,9 +199,9 @@ def test_conditioning_crosses_once_and_empty_masks_never(plain, handle, monkeypa
     for _ in range(2):
         got = handle("ltx-2.5")(**copy.deepcopy(arguments), return_dict=False)
     assert_same(got, plain("ltx-2.5")(**arguments, return_dict=False))
-    assert any(torch.equal(tensor, arguments["encoder_hidden_states"]) for tensor in messages[0]["new"].values())
-    assert messages[1]["new"] == {}
-    assert messages[1]["arguments"]["inputs"]["encoder_attention_mask"] is None
+    assert any(torch.equal(tensor, arguments["encoder_hidden_states"]) for tensor in messages[0].new.values())
+    assert messages[1].new == {}
+    assert messages[1].values["inputs"]["encoder_attention_mask"] is None
 
 
 def run_here(model, arguments, ranks=1):

@@ -5,7 +5,7 @@ import functools
 import torch
 from comfy.ldm.modules.attention import attention_pytorch
 
-from splitreel.models.comfyui import ltx_forward, ltx_tiny
+from splitreel.models.comfyui import ltx, ltx_tiny
 from splitreel.parallel.attention.chooser import Kernels
 from splitreel.parallel.group import Group
 from splitreel.parallel.hooks import replaced
@@ -43,7 +43,7 @@ def count(family, size, kind, batch, layout):
     network, layout = released_network(family), Layout.parse(layout) if layout else Layout()
     call = released_call(network, size, kind, batch)
     mesh = Mesh.of(Group(LaggingLink(), range(layout.workers), 0, META), layout)
-    to_device = ltx_forward.to_device
+    to_device = ltx.to_device
 
     # The model reads the mask's values, and the split looks for equal timesteps; meta tensors have none.
     def all_but_the_mask(inputs, device):
@@ -54,9 +54,9 @@ def count(family, size, kind, batch, layout):
 
     with (
         torch.inference_mode(),
-        replaced(ltx_forward, "to_device", all_but_the_mask),
+        replaced(ltx, "to_device", all_but_the_mask),
         replaced(torch, "unique", two_values),
         CountingAllocator() as allocator,
     ):
-        ltx_forward.run_part(network, call, mesh, Kernels("auto" if layout.workers == 1 else "torch", check=False))
-    return allocator.peak, ltx_forward.activation_bytes(network, call, layout)
+        ltx.Ltx(network).run_shard(call, mesh, Kernels("auto" if layout.workers == 1 else "torch", check=False))
+    return allocator.peak, ltx.Ltx(network).activation_bytes(call, layout)

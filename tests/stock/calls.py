@@ -186,7 +186,7 @@ def fp8_worker(parallel_config):
         make_call(stock.model.diffusion_model, "plain"),
     )
     error = difference(run(launched, call), run(stock, call))
-    return error, ModelHandle(ParallelConfig(**parallel_config), "plugins.stock.inspector:Inspector", None).call(
+    return error, ModelHandle(ParallelConfig(**parallel_config), "tests.stock.inspector:Inspector", None).call(
         "mapped_shares"
     )
 

@@ -7,7 +7,8 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils.flop_counter import FlopCounterMode
 
-from splitreel.models.comfyui import ltx_forward, ltx_tiny
+from splitreel.models.comfyui import ltx_tiny
+from splitreel.models.comfyui.ltx import Ltx
 from splitreel.parallel.attention.chooser import Kernels
 from splitreel.parallel.group import Group
 from splitreel.parallel.layout import Layout, Mesh
@@ -39,14 +40,14 @@ def dry_run(layout, rank, blocks):
             inputs.update(attention_mask=None, transformer_options={"optimized_attention_override": as_on_a_gpu})
             group = Group(DeviceLink(), range(layout.workers), rank, CUDA)
             with FlopCounterMode(display=False) as counter:
-                part = ltx_forward.run_part(model, inputs, Mesh.of(group, layout), Kernels("torch", check=False))
+                part = Ltx(model).run_shard(inputs, Mesh.of(group, layout), Kernels("torch", check=False))
             topology = Topology(1.0, 1.0, 0.0, ("",) * layout.workers)
             return {
                 "parameters": sum(weight.numel() for weight in model.parameters()),
                 "output": [list(part["video"].shape), part["video"].device.type],
                 "collectives": group.traffic.collectives,
                 "bytes": group.traffic.bytes_sent,
-                "planned_bytes": estimate(layout, ltx_forward.workload(model, inputs), topology).bytes_sent,
+                "planned_bytes": estimate(layout, Ltx(model).workload(inputs), topology).bytes_sent,
                 "flops": counter.get_total_flops(),
             }
     finally:

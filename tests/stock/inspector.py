@@ -3,7 +3,7 @@
 import gc
 
 from splitreel.models.runner import TransformerRunner
-from splitreel.parallel.weights.pieces import take_apart
+from splitreel.parallel.weights.inventory import take_apart
 from splitreel.workers.worker.context import ModelRunner
 
 

@@ -18,7 +18,7 @@ from stock.activations import META, released_call
 
 from splitreel.benchmarks.released_files import write_transformer
 from splitreel.models.comfyui import host, kernels
-from splitreel.models.comfyui.mapping import mapping_model
+from splitreel.models.comfyui.loaders import mapping_model
 from splitreel.models.comfyui.runner import ComfyRunner
 from splitreel.nodes.model_proxy import launch_model
 from splitreel.parallel import memory
@@ -39,9 +39,11 @@ from support.allocator import PROFILES, CountingAllocator, LaggingLink
 def source(blocks):
     path = Path(folder_paths.get_temp_directory(), f"released-int8-{blocks}.safetensors")
     write_transformer(path, True, lambda name: False, torch.device("cpu"), num_layers=blocks)
-    options = {"model_options": {"dtype": torch.bfloat16}}
     origin = {"comfyui": host.describe(), "loader": "load_diffusion_model", "file": file_ref(path), "index": None}
-    return {"adapter": "models.comfyui.adapter:LtxAdapter", "source": origin | {"options": options}}
+    return {
+        "adapter": "models.comfyui.adapter:ComfyAdapter",
+        "source": origin | {"options": {}, "dtype": torch.bfloat16},
+    }
 
 
 def fused_int8_linear(x, weight, *args, **kwargs):
@@ -92,7 +94,7 @@ class Rank:
         arguments = self.input_cache.prepare({"inputs": {"arguments": call, "backend": "pytorch"}, **loras})
         self.ctx, traffic = replace(self.ctx, number=self.ctx.number + 1), self.ctx.group.traffic
         traffic.reset()
-        facts, run_shard = {"sent": Packet(arguments["new"]).size}, self.runner.adapter.run_shard
+        facts, run_shard = {"sent": Packet(arguments.new).size}, self.runner.adapter.run_shard
 
         def measured(ctx, inputs, mesh):
             facts.update(placed=traffic.uploaded_bytes, held=self.runner.held_bytes)
@@ -162,7 +164,7 @@ def changes():
     def step(name, *loras):
         merged = {key: entries for each in loras for key, entries in each.items()}
         alive.append(merged)
-        sent = loras.for_sending(merged, name) | {"force_cast": False}
+        sent = loras.for_sending(merged, False, name)
         facts = rank.step("360p", compute=False, loras=sent, lora_version=name)
         report[name] = [facts["sent"], facts["placed"]]
 

@@ -18,7 +18,7 @@ MODELS = {
     "no_loader": "cannot reload this model.*Load Checkpoint",
     "foreign_loader": "came from the loader their_function",
     "changed_patcher": "interface has changed.*Update Splitreel",
-    "forward_hook": "forward hook on diffusion_model.proj_out cannot cross",
+    "forward_hook": "a hook on diffusion_model.proj_out .their_function., which cannot cross",
     "layer_attention": "attention that this file chooses for transformer_blocks.1.attn1",
     "not_ltx": "runs LTX models, and this is BaseModel. Bypass",
 }

@@ -14,7 +14,7 @@ _kept = {}
 
 
 def write_models():
-    from splitreel.benchmarks.ltx_files import write_all
+    from support.tiny_checkpoints import write_all
 
     write_all(Path(folder_paths.models_dir))
 

@@ -91,7 +91,7 @@ def _worker_of(ctx):
 
 def install(parallel_config, fresh=True, **options):
     """Put a rig on the configuration's workers, or with no options take it off. `fresh` first releases their models."""
-    handle = ModelHandle(parallel_config, "plugins.support.rigs:Rig", None)
+    handle = ModelHandle(parallel_config, "tests.support.rigs:Rig", None)
     if fresh:
         with executors.turn_of(handle.executor):
             handle.executor.drop()

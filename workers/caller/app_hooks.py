@@ -16,9 +16,6 @@ class AppHooks:
     def make_room(self, gpu: int, num_bytes: int | None) -> None:
         """Free `num_bytes` of the caller's own memory on a GPU; None asks for all that can go."""
 
-    def note(self, topic: str, text: str) -> None:
-        """The workers chose something that the user may want to know."""
-
     def clusters_file(self) -> Path:
         default = Path.home() / "comfy" / "ComfyUI" / "user" / "splitreel" / "clusters.json"
         return Path(os.environ.get("SPLITREEL_CLUSTERS") or default)

@@ -9,7 +9,7 @@ from collections import Counter, deque
 from typing import Any
 
 from ...parallel.links import usable_backends
-from .app_hooks import current_hooks
+from ..protocol import Cost, Drop, Offload
 from .config import DeviceSet, ParallelConfig
 from .errors import WorkerError
 from .input_cache import InputCache
@@ -32,7 +32,7 @@ class Executor:
         self.last_error, self.last_error_at = "", 0.0
         self.seconds = self.wait_seconds = 0.0  # over all calls: the slowest rank's time, and the mean wait
         self.starts = self.loads = self.calls = 0
-        self.recent_costs: deque[list[dict[str, Any]]] = deque(maxlen=256)  # by call, then by rank
+        self.recent_costs: deque[list[Cost]] = deque(maxlen=256)  # by call, then by rank
         self._backends: list[str] | None = None  # from the one that last worked on
 
     @property
@@ -75,7 +75,6 @@ class Executor:
         if self.notes.get(topic) != text:
             self.notes[topic] = text
             logger.info("Splitreel %s: %s", topic, text)
-        current_hooks().note(topic, text)
 
     def tell_of(self, parallel_config: ParallelConfig) -> None:
         """Warn, once, if `parallel_config` gets fewer workers than it seems to ask for."""
@@ -90,13 +89,13 @@ class Executor:
     def forget_error(self) -> None:
         self.last_error, self.last_error_at = "", 0.0
 
-    def record_call(self, costs: list[dict[str, Any]]) -> None:
+    def record_call(self, costs: list[Cost]) -> None:
         self.recent_costs.append(costs)
         self.seconds += max(cost["seconds"] for cost in costs)
         self.wait_seconds += sum(cost["wait_seconds"] for cost in costs) / len(costs)
 
     def add_user(self, key: str, change: int) -> None:
-        """May be called by the garbage collector at any point, so it takes no lock."""
+        """Count a handle in or out. The garbage collector may call this at any point, so it takes no lock."""
         self.users[key] += change
         self.unused_since[key] = time.monotonic()
 
@@ -115,32 +114,31 @@ class Executor:
         keys = list(self.input_caches) if keys is None else keys
         self.forget(keys)
         if keys:
-            self._tidy({"op": "drop", "keys": keys})
+            self._tidy(Drop(keys))
 
     def offload(self, gpu: int | None = None, num_bytes: int | None = None) -> None:
         """Have the workers on a GPU, or all, free so many bytes, or all that they can. Hold `turn`."""
-        self._tidy({"op": "offload", "gpu": gpu, "bytes": num_bytes})
+        self._tidy(Offload(gpu, num_bytes))
 
     def stop(self) -> None:
-        """From any thread. A running job fails, and the next one starts new workers."""
+        """End the workers, from any thread. A running job fails, and the next one starts new workers."""
         if pool := self.live_pool:
             pool.end()
 
     def status(self) -> dict[str, Any]:
         pool = self.live_pool
-        facts = pool.workers[0].facts if pool else {}
-        topology = facts.get("machine", {})
-        speeds = {name: topology.get(name) for name in ("bandwidth", "host_bandwidth")}
-        cluster, links = self.device_set.cluster, facts.get("host_links", {})
+        facts = pool.workers[0].facts if pool else None
+        speeds = {name: getattr(facts.topology, name) if facts else None for name in ("bandwidth", "host_bandwidth")}
+        cluster, links = self.device_set.cluster, facts.host_links if facts else {}
         hosts = [(MAIN_HOST, len(self.device_set.local)), *(cluster.hosts if cluster else ())]
         return {
             "devices": str(self.device_set),
             "state": "stopped" if not pool else "starting" if not pool.ready else "busy" if pool.busy else "idle",
-            "link": facts.get("link", ""),
+            "link": facts.link if facts else "",
             # Bytes per second inside a host and between hosts; None where there is no such link.
             **{name: None if speed == float("inf") else speed for name, speed in speeds.items()},
             "hosts": [{"name": name, "workers": count, "bandwidth": links.get(name)} for name, count in hosts],
-            "notes": {**({"kernel": facts["kernel"]} if facts else {}), **self.notes},
+            "notes": {**({"kernel": facts.kernel} if facts else {}), **self.notes},
             "last_error": self.last_error,
             "last_error_at": self.last_error_at,
             "seconds": self.seconds,
@@ -152,9 +150,9 @@ class Executor:
             "workers": [worker.status() for worker in pool.workers] if pool else [],
         }
 
-    def _tidy(self, message: dict[str, Any]) -> None:
+    def _tidy(self, request: Drop | Offload) -> None:
         if pool := self.live_pool:
             try:
-                pool.execute(message, interruptible=False)
+                pool.execute([request], interruptible=False)
             except WorkerError as error:  # ending the workers frees their memory just as well
                 pool.end(error.copy())

@@ -66,7 +66,7 @@ def running(parallel_config: ParallelConfig) -> Iterator[Executor]:
 
 
 def start(executor: Executor) -> None:
-    """Hold the executor's turn."""
+    """Start an executor's workers, if they are not running. Hold its turn."""
     cluster = executor.device_set.cluster
     if cluster and executor.live_pool is None:  # a host's workers serve one pool at a time
         for other in all_executors():

@@ -11,7 +11,7 @@ import torch
 
 from ...parallel.group import as_bytes
 from ...parallel.packet import map_leaves
-from ..protocol import KEPT_PREFIX
+from ..protocol import KEPT_PREFIX, Arguments
 
 _TENSORS_KEPT = 12
 
@@ -48,8 +48,8 @@ class InputCache:
         other._is_needed, other._numbers = dict(self._is_needed), self._numbers
         return other
 
-    def prepare(self, arguments: dict[str, Any]) -> dict[str, Any]:
-        """A call's `arguments` with names in place of reusable values, the `new` values, and all names `kept`."""
+    def prepare(self, arguments: dict[str, Any]) -> Arguments:
+        """A call's arguments for sending, with names in place of the values that the workers keep."""
         new: dict[str, Any] = {}
         used = set()
 
@@ -76,7 +76,7 @@ class InputCache:
             del self._tensors[name]
         for slot in [slot for slot, is_needed in self._is_needed.items() if not is_needed()]:
             del self._slots[slot], self._is_needed[slot]
-        return {"arguments": arguments, "new": new, "kept": [*self._tensors, *self._slots.values()]}
+        return Arguments(arguments, new, [*self._tensors, *self._slots.values()])
 
 
 def _same(first: torch.Tensor, second: torch.Tensor) -> bool:

@@ -5,12 +5,13 @@ from __future__ import annotations
 import hashlib
 import logging
 import weakref
-from collections.abc import Callable, Generator, Sequence
-from contextlib import closing
-from dataclasses import dataclass
+from collections import deque
+from collections.abc import Generator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ...parallel.packet import Packet
+from ..protocol import Arguments, Call, Cost
 from . import executors
 from .app_hooks import current_hooks
 from .config import ParallelConfig
@@ -38,21 +39,17 @@ class ModelHandle:
     def __init__(
         self, parallel_config: ParallelConfig, factory: str, source: Any, weight_bytes: int | None = None
     ) -> None:
-        self.parallel_config, self._factory, self._source, self._weight_bytes = (
-            parallel_config,
-            factory,
-            source,
-            weight_bytes,
-        )
+        self.parallel_config, self._weight_bytes = parallel_config, weight_bytes
+        self._factory, self._source = factory, source
         self.executor = executors.executor_for(parallel_config.device_set())
         self.executor.tell_of(parallel_config)
         identity = Packet([factory, source, parallel_config.weights])
         self._key = hashlib.sha256(identity.header + bytes(identity.payload)).hexdigest()[:20]
         self.executor.add_user(self._key, 1)
         weakref.finalize(self, self.executor.add_user, self._key, -1)
-        # Of the last call: each rank's result, and its seconds, wait_seconds, collectives, bytes_sent and peak_bytes.
+        # Of the last call: each rank's result and cost.
         self.results: list[Any] = []
-        self.costs: list[dict[str, Any]] = []
+        self.costs: list[Cost] = []
 
     @property
     def size(self) -> int:
@@ -61,24 +58,13 @@ class ModelHandle:
     def __deepcopy__(self, memo: dict[int, Any]) -> ModelHandle:
         return self
 
-    def call(
-        self,
-        method: str,
-        arguments: dict[str, Any] | None = None,
-        *,
-        on_piece: Callable[[int, Any], None] | None = None,
-        working_bytes: int = 0,
-    ) -> list[Any]:
-        """Run `method(job, **arguments)` on every rank and return the results by rank, on the CPU.
+    def call(self, method: str, arguments: dict[str, Any] | None = None, *, working_bytes: int = 0) -> list[Any]:
+        """Run `method(ctx, **arguments)` on every rank and return the results by rank, on the CPU.
 
         Arguments are tensors and plain data, and may hold `Reused` and `Versioned` values, or be `PerRank`.
-        `on_piece(rank, piece)` gets what ranks emit.
         `working_bytes` is the GPU memory that one rank needs beside the weights.
         """
-        with closing(self.stream(method, arguments, working_bytes=working_bytes)) as pieces:
-            for rank, piece in pieces:
-                if on_piece:
-                    on_piece(rank, piece)
+        deque(self.stream(method, arguments, working_bytes=working_bytes), maxlen=0)
         results, self.results = self.results, []
         return results
 
@@ -95,24 +81,26 @@ class ModelHandle:
                 loading = key not in pool.models
                 dropped = executor.unused(0) if loading else []
                 input_cache = executor.input_caches.get(key, InputCache()).copy()
-                message = {"op": "call", "key": key, "factory": self._factory, "source": self._source, "drop": dropped}
-                message.update(method=method, weights=parallel_config.weights, layout=parallel_config.layout)
-                message.update(input_cache.prepare(arguments or {}), kernel=parallel_config.kernel)
-                run = pool.submit(_deal(message, self.size))
+                wishes = parallel_config.weights, parallel_config.layout, parallel_config.kernel
+                requests = [
+                    Call(key, self._factory, self._source, method, each, dropped, *wishes)
+                    for each in _by_rank(input_cache.prepare(arguments or {}), self.size)
+                ]
+                pending = pool.submit(requests)
                 executor.forget(dropped)
                 executor.input_caches[key] = input_cache
                 executor.loads += loading
                 executor.calls += 1
-                replies = yield from pool.follow(run)
+                replies = yield from pool.follow(pending)
             except WorkerError as error:
                 executor.record_error(error)
                 if error.trace:
                     logger.error("Splitreel worker's traceback:\n%s", error.trace)
                 raise
-        if replies[0]["kernels"]:
-            executor.note("kernel", " and ".join(replies[0]["kernels"]))
-        self.results = [reply["result"] for reply in replies]
-        self.costs = [reply["cost"] for reply in replies]
+        if replies[0].kernels:
+            executor.note("kernel", " and ".join(replies[0].kernels))
+        self.results = [reply.result for reply in replies]
+        self.costs = [reply.cost for reply in replies]
         executor.record_call(self.costs)
 
     def _make_room(self, working_bytes: int) -> None:
@@ -127,9 +115,8 @@ class ModelHandle:
             current_hooks().make_room(gpu, needed)
 
 
-def _deal(message: dict[str, Any], size: int) -> dict[str, Any] | list[dict[str, Any]]:
-    arguments = message["arguments"]
-    dealt = {name: value.values for name, value in arguments.items() if isinstance(value, PerRank)}
-    if not dealt:
-        return message
-    return [{**message, "arguments": arguments | {name: dealt[name][rank] for name in dealt}} for rank in range(size)]
+def _by_rank(arguments: Arguments, size: int) -> list[Arguments]:
+    """Each rank's arguments, or a single entry where all get the same."""
+    dealt = {name: value.values for name, value in arguments.values.items() if isinstance(value, PerRank)}
+    owns = [{name: values[rank] for name, values in dealt.items()} for rank in range(size if dealt else 1)]
+    return [replace(arguments, values=arguments.values | own) for own in owns]

@@ -13,7 +13,8 @@ from typing import Any
 import torch.distributed as dist
 
 from ...parallel.packet import Packet
-from ..protocol import Deadlines
+from .. import protocol
+from ..protocol import Deadlines, Reply, Request
 from .app_hooks import current_hooks
 from .config import DeviceSet
 from .errors import WorkerError
@@ -23,8 +24,6 @@ from .worker_handle import MAIN_HOST, WorkerHandle
 
 _TICK_SECONDS = 0.25
 _POLL_SECONDS = 0.05
-
-Replies = list[dict[str, Any]]
 
 
 class Pool:
@@ -42,7 +41,7 @@ class Pool:
         self.ready = False
         self.was_stopped = False  # on purpose, and not for a fault
         self.models: list[str] = []
-        self._run: PendingCall | None = None
+        self._call: PendingCall | None = None
         self._numbers = itertools.count()
         self._interruptible = True
         self._changed = threading.Condition()
@@ -50,8 +49,8 @@ class Pool:
 
     @property
     def busy(self) -> bool:
-        run = self._run
-        return self.failure is None and (not self.ready or (run is not None and not run.finished))
+        call = self._call
+        return self.failure is None and (not self.ready or (call is not None and not call.finished))
 
     def start(self, backend: str) -> None:
         """`backend` is one of `usable_backends()`. It gives way to gloo unless every worker has a GPU of its own."""
@@ -67,48 +66,45 @@ class Pool:
             raise
         self.ready = True
 
-    def submit(self, message: dict[str, Any] | Sequence[dict[str, Any]]) -> PendingCall:
-        """Send a job to every rank, or one job per rank, once a cancelled one has wound down."""
-        while self._run is not None and not self._run.finished:
-            self._wait(lambda: self._run is None or self._run.finished)
+    def submit(self, requests: Sequence[Request]) -> PendingCall:
+        """Send one request to every rank, or each its own, once a cancelled job has wound down."""
+        while self._call is not None and not self._call.finished:
+            self._wait(lambda: self._call is None or self._call.finished)
         number = next(self._numbers)
-        if isinstance(message, dict):
-            packets = [Packet({**message, "job": number})] * len(self.workers)
-        else:
-            packets = [Packet({**each, "job": number}) for each in message]
+        packets = [Packet(protocol.Job(number, request)) for request in requests]
         with self._changed:
             if self.failure:
                 raise self.failure.copy()
-            self._run = PendingCall(number, self.workers)
-            for worker, packet in zip(self.workers, packets, strict=True):
+            self._call = PendingCall(number, self.workers)
+            for worker, packet in zip(self.workers, itertools.cycle(packets)):
                 assert worker.channel is not None
                 worker.channel.send(packet)
-            return self._run
+            return self._call
 
-    def follow(self, run: PendingCall) -> Generator[tuple[int, Any], None, Replies]:
+    def follow(self, call: PendingCall) -> Generator[tuple[int, Any], None, list[Reply]]:
         """Yield (rank, piece) as ranks emit them, then return the replies. Leaving early cancels the job."""
         try:
             while True:
-                self._wait(lambda: bool(run.pieces) or run.finished)
-                finished = run.finished
-                while run.pieces:
-                    yield run.pieces.popleft()
+                self._wait(lambda: bool(call.pieces) or call.finished)
+                finished = call.finished
+                while call.pieces:
+                    yield call.pieces.popleft()
                 if finished:
                     break
         finally:
-            self.cancel(run)
-        if error := run.error():
+            self.cancel(call)
+        if error := call.error():
             raise error
-        replies = [run.replies[worker.rank] for worker in self.workers]
+        replies = [call.replies[worker.rank] for worker in self.workers]
         with self._changed:
-            self._run = None
+            self._call = None
         return replies
 
-    def execute(self, message: dict[str, Any] | Sequence[dict[str, Any]], interruptible: bool = True) -> Replies:
+    def execute(self, requests: Sequence[Request], interruptible: bool = True) -> list[Reply]:
         """Run a job that emits nothing. Housekeeping is not `interruptible`: a cancel is meant for something else."""
         self._interruptible = interruptible
         try:
-            following = self.follow(self.submit(message))
+            following = self.follow(self.submit(requests))
             while True:
                 next(following)
         except StopIteration as end:
@@ -116,13 +112,13 @@ class Pool:
         finally:
             self._interruptible = True
 
-    def cancel(self, run: PendingCall) -> None:
-        """Returns at once. The ranks stop at a shared checkpoint in their own time, and their replies are dropped."""
+    def cancel(self, call: PendingCall) -> None:
+        """Cancel a job, and return at once. The ranks stop at a shared checkpoint, and their replies are dropped."""
         with self._changed:
-            if not run.finished and run.held is None:
-                run.held = {}
-                run.pieces.clear()
-                self._broadcast({"op": "cancel", "job": run.number})
+            if not call.finished and call.held is None:
+                call.held = {}
+                call.pieces.clear()
+                self._broadcast(protocol.Cancel(call.number))
 
     def end(self, failure: WorkerError | None = None) -> None:
         with self._changed:
@@ -133,7 +129,7 @@ class Pool:
                     self._on_failure(failure)
             for worker in self.workers:
                 worker.end()
-            self._store = self._run = None
+            self._store = self._call = None
             self.models = []
             self._changed.notify_all()
         for worker in self.workers:
@@ -145,16 +141,16 @@ class Pool:
         # NCCL refuses two ranks on one GPU. Further hosts have only now said which devices they use.
         own_gpus = len(set(seats)) == len(seats) > 1 and all(device.startswith("cuda") for _, device in seats)
         self.backend = backend if own_gpus else "gloo"
-        store = [address, self._open_store(address)] if len(seats) > 1 else None
-        common = {"op": "join", "backend": self.backend, "store": store, "hosts": [host for host, _ in seats]}
-        replies = self.execute(
-            [
-                {**common, "rank": rank, "sharers": seats.count(seat), "address": address * (seat[0] == MAIN_HOST)}
-                for rank, seat in enumerate(seats)
-            ]
-        )
-        for worker, reply in zip(self.workers, replies, strict=True):
-            worker.facts = reply["result"]
+        store = (address, self._open_store(address)) if len(seats) > 1 else None
+        hosts = [host for host, _ in seats]
+        joins = [
+            protocol.Join(
+                rank, hosts, self.backend, store, address if host == MAIN_HOST else None, seats.count(seats[rank])
+            )
+            for rank, host in enumerate(hosts)
+        ]
+        for worker, reply in zip(self.workers, self.execute(joins), strict=True):
+            worker.facts = reply.result
 
     def _open_store(self, address: str) -> int:
         """Start the store in which ranks meet, and return its port. Left alone, it would listen on every interface."""
@@ -179,7 +175,7 @@ class Pool:
             if arrived:
                 return
 
-    def _broadcast(self, message: dict[str, Any]) -> None:
+    def _broadcast(self, message: protocol.Cancel | protocol.StopAt | protocol.Ping) -> None:
         packet = Packet(message)
         for worker in self.workers:
             if worker.channel and self.failure is None:
@@ -196,28 +192,27 @@ class Pool:
         except Exception as error:
             self.end(WorkerError(str(worker), f"its message could not be taken in ({error!r})"))
 
-    def _receive(self, worker: WorkerHandle, message: dict[str, Any]) -> None:
-        op = message["op"]
-        if op == "beat":
+    def _receive(self, worker: WorkerHandle, message: protocol.FromWorker) -> None:
+        if isinstance(message, protocol.Beat):
             worker.hear(message)
             return
-        if op == "note":
-            self._on_note(message["topic"], message["text"])
+        if isinstance(message, protocol.Note):
+            self._on_note(message.topic, message.text)
             return
         with self._changed:
-            run = self._run
-            if run is None or message["job"] != run.number:
+            call = self._call
+            if call is None or message.job != call.number:
                 return
-            if op == "piece" and run.held is None:
-                run.pieces.append((worker.rank, message["piece"]))
-            elif op == "held" and run.held is not None:
-                run.held[worker.rank] = message["passed"]
-                if len(run.held) == len(self.workers) and not run.finished:
-                    self._broadcast({"op": "stop_at", "checkpoint": max(run.held.values()) + 1})
-            elif op == "reply":
-                run.add_reply(worker.rank, message)
-                self.models, worker.missing_bytes = message["residents"], message["missing_bytes"]
-                if run.finished and (failure := run.fatal(self.deadlines, False)):
+            if isinstance(message, protocol.Piece) and call.held is None:
+                call.pieces.append((worker.rank, message.value))
+            elif isinstance(message, protocol.Held) and call.held is not None:
+                call.held[worker.rank] = message.passed
+                if len(call.held) == len(self.workers) and not call.finished:
+                    self._broadcast(protocol.StopAt(max(call.held.values()) + 1))
+            elif isinstance(message, Reply):
+                call.add_reply(worker.rank, message)
+                self.models, worker.missing_bytes = list(message.missing_bytes), message.missing_bytes
+                if call.finished and (failure := call.fatal(self.deadlines, False)):
                     self.end(failure)
             self._changed.notify_all()
 
@@ -226,15 +221,15 @@ class Pool:
             before = time.monotonic()
             time.sleep(_TICK_SECONDS)
             with self._changed:
-                run = self._run
+                call = self._call
                 if time.monotonic() - before > 2:  # this process was itself suspended, so its clocks prove nothing
                     for worker in self.workers:
                         worker.excuse_silence()
-                    if run:
-                        run.excuse_delay()
+                    if call:
+                        call.excuse_delay()
                 if self.device_set.cluster:
-                    self._broadcast({"op": "ping"})
-                failure = self._silence() or (run.fatal(self.deadlines, not self.ready) if run else None)
+                    self._broadcast(protocol.Ping())
+                failure = self._silence() or (call.fatal(self.deadlines, not self.ready) if call else None)
                 if failure and self.failure is None:
                     self.end(failure)
 

@@ -14,10 +14,10 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from ...parallel.channel import Address, Channel, listen_locally
-from ..protocol import Deadlines, versions
+from ..protocol import Admission, Deadlines, Hello, Ping, versions
 from .clusters import Cluster
 from .config import DeviceSet
 from .devices import worker_environment
@@ -63,13 +63,13 @@ def rendezvous(
                     _turn_away(channel, "the cluster that is starting has no host of this name. Check --name.")
                     continue
                 if worker.process is None:
-                    channel.send({"op": "welcome"})
+                    channel.send(Admission())
                 if worker.channel:  # a host whose workers restarted while we waited for another
                     worker.channel.close()
                 worker.channel = channel
             for worker in workers:
                 if worker.channel and worker.process is None:
-                    worker.channel.send({"op": "ping"})
+                    worker.channel.send(Ping())
 
 
 def _spawn(device_set: DeviceSet, address: Address, token: str, rank: int, gpu: int | None) -> subprocess.Popen[bytes]:
@@ -119,7 +119,7 @@ def _check_absent(
             )
 
 
-def _greet(listener: socket.socket) -> tuple[Channel, dict[str, Any]]:
+def _greet(listener: socket.socket) -> tuple[Channel, Hello]:
     channel = Channel(listener.accept()[0])
     channel.socket.settimeout(_HELLO_SECONDS)
     try:
@@ -127,19 +127,19 @@ def _greet(listener: socket.socket) -> tuple[Channel, dict[str, Any]]:
     except Exception:  # whatever a stranger sends is no reason to fail the pool
         hello = None
     channel.socket.settimeout(None)
-    return channel, hello if isinstance(hello, dict) else {}
+    return channel, cast(Hello, hello if isinstance(hello, dict) else {})
 
 
 def _turn_away(channel: Channel, why: str) -> None:
-    channel.send({"op": "refused", "why": why})
+    channel.send(Admission(why))
     channel.close(flush_seconds=1)
 
 
-def _local(hello: dict[str, Any], token: str, workers: list[WorkerHandle]) -> WorkerHandle | None:
+def _local(hello: Hello, token: str, workers: list[WorkerHandle]) -> WorkerHandle | None:
     return workers[hello["rank"]] if hmac.compare_digest(str(hello.get("token")).encode(), token.encode()) else None
 
 
-def _remote_worker(hello: dict[str, Any], workers: list[WorkerHandle]) -> WorkerHandle | None:
+def _remote_worker(hello: Hello, workers: list[WorkerHandle]) -> WorkerHandle | None:
     seats = [worker for worker in workers if worker.process is None and worker.host == hello.get("host")]
     if not seats:
         return None

@@ -13,6 +13,7 @@ from typing import Any
 import psutil
 
 from ...parallel.channel import Channel
+from ..protocol import Beat, WorkerFacts
 
 MAIN_HOST = "main"
 
@@ -24,8 +25,8 @@ class WorkerHandle:
     host: str = MAIN_HOST
     process: subprocess.Popen[bytes] | None = None  # None on another host
     channel: Channel | None = None
-    facts: dict[str, Any] = field(default_factory=dict)  # from the start-up check
-    beat: dict[str, Any] = field(default_factory=lambda: {"state": "starting", "job": -1, "memory": 0})
+    facts: WorkerFacts | None = None  # from the start-up check
+    beat: Beat = field(default_factory=Beat)
     beat_at: float = 0.0
     # By runner, as of the last reply: its weights that are not on the device.
     missing_bytes: dict[str, int] = field(default_factory=dict)
@@ -38,10 +39,10 @@ class WorkerHandle:
     def __str__(self) -> str:
         return f"rank {self.rank} ({self.device}{'' if self.host == MAIN_HOST else f' on the host {self.host}'})"
 
-    def hear(self, beat: dict[str, Any]) -> None:
+    def hear(self, beat: Beat) -> None:
         now, before = time.monotonic(), self.beat
-        if self.beat_at and (beat["state"] not in ("idle", "starting") or beat["job"] > max(before["job"], 0)):
-            waited = beat["wait_seconds"] - (before["wait_seconds"] if before["job"] == beat["job"] else 0.0)
+        if self.beat_at and (beat.state not in ("idle", "starting") or beat.job > max(before.job, 0)):
+            waited = beat.wait_seconds - (before.wait_seconds if before.job == beat.job else 0.0)
             span, end = max(now - self.beat_at, 1e-3), time.time()
             self.timeline.append([end - span, end, min(1.0, max(0.0, waited / span))])
         self.beat, self.beat_at = beat, now
@@ -81,7 +82,7 @@ class WorkerHandle:
         return cause, "Look for its last lines in the log; after a crash, try kernel = torch."
 
     def end(self) -> None:
-        """A worker holds nothing worth saving, and may be stopped or stuck in a driver, so it is simply killed."""
+        """Kill the worker. It holds nothing worth saving, and may be stopped or stuck in a driver."""
         if self.process:
             self.process.kill()
         if self.channel:
@@ -97,10 +98,10 @@ class WorkerHandle:
             "rank": self.rank,
             "host": self.host,
             "device": self.device,
-            "name": self.facts.get("name", ""),
+            "name": self.facts.name if self.facts else "",
             "pid": self.process.pid if self.process else None,
-            "state": self.beat["state"],
-            "memory": self.beat["memory"],
-            "total_memory": self.facts.get("total_memory", 0),
+            "state": self.beat.state,
+            "memory": self.beat.memory,
+            "total_memory": self.facts.total_memory if self.facts else 0,
             "timeline": list(self.timeline),
         }

@@ -15,6 +15,7 @@ def _main() -> None:
     import importlib.util
     import json
     import signal
+    import threading
 
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl+C is for the caller, which cancels the job
     settings = json.loads(sys.stdin.buffer.readline())
@@ -23,8 +24,23 @@ def _main() -> None:
     assert spec is not None and spec.loader is not None
     sys.modules["splitreel"] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(sys.modules["splitreel"])
-    importlib.import_module("splitreel.workers.worker.lifeline").end_with(settings.pop("parent"))
+    threading.Thread(target=_end_with, args=(settings.pop("parent"),), name="splitreel-lifeline", daemon=True).start()
     importlib.import_module("splitreel.workers.worker.loop").serve_locally(**settings)
+
+
+def _end_with(parent_id: int) -> None:
+    """End once the caller is gone. It polls: Linux's parent-death signal fires when the starting *thread* ends."""
+    import time
+
+    import psutil
+
+    try:
+        parent = psutil.Process(parent_id)
+        while parent.is_running() and parent.status() != psutil.STATUS_ZOMBIE:
+            time.sleep(0.5)
+    except psutil.NoSuchProcess:
+        pass
+    os._exit(0)
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 import re
 from collections.abc import Callable, Mapping
@@ -90,6 +91,17 @@ class WorkerContext:
     def room(self, held_bytes: int = 0) -> int:
         """The device memory that this rank may fill, counting the `held_bytes` that it could give up."""
         return (memory.free_bytes(self.device) - memory.reserve_bytes(self.device)) // self.sharers + held_bytes
+
+
+def on_first_rank(method: Callable[..., Any]) -> Callable[..., Any]:
+    """For a runner's method that is not split: rank 0 runs it, and the others return None."""
+
+    @functools.wraps(method)
+    def run(self: ModelRunner, ctx: WorkerContext, *args: Any, **kwargs: Any) -> Any:
+        ctx.idle = ctx.group.rank > 0
+        return None if ctx.idle else method(self, ctx, *args, **kwargs)
+
+    return run
 
 
 def import_class(name: str, base: type) -> Any:

@@ -6,16 +6,13 @@ The main thread runs jobs one at a time. A listener takes cancels while it is bu
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import logging
 import os
 import platform
 import queue
-import sys
 import threading
 import time
 import traceback
-import types
 from collections.abc import Callable, Mapping
 from datetime import timedelta
 from typing import Any, NoReturn
@@ -31,6 +28,7 @@ from ...parallel.group import Group
 from ...parallel.links import open_links
 from ...parallel.packet import Packet
 from ...parallel.planner import Topology
+from .. import protocol
 from ..protocol import Deadlines
 from . import profile
 from .cancel import Cancelled, CancelToken
@@ -42,7 +40,7 @@ _BEAT_SECONDS = 0.25
 
 def serve_locally(address: Address, token: str, rank: int, gpu: int | None) -> None:
     channel = connect(address, Deadlines().start)
-    channel.send({"token": token, "rank": rank})
+    channel.send(protocol.Hello(token=token, rank=rank))
     Worker(channel, torch.device("cpu") if gpu is None else torch.device("cuda", gpu), lambda: os._exit(0)).serve()
 
 
@@ -58,7 +56,7 @@ class Worker:
         """`leave` ends or replaces this process. It is called from another thread once the caller is gone."""
         self._channel, self._device, self._leave = channel, device, leave
         self._roots, self._host_settings = roots, host_settings or {}
-        self._inbox: queue.SimpleQueue[tuple[dict[str, Any], CancelToken]] = queue.SimpleQueue()
+        self._inbox: queue.SimpleQueue[tuple[protocol.Job, CancelToken]] = queue.SimpleQueue()
         self._token = CancelToken()
         self._group = Group.alone(device)
         self._topology: Topology | None = None
@@ -66,8 +64,9 @@ class Worker:
         self._models = ModelCache(device)
         self._kernels: dict[str, Kernels] = {}
         self._kernels_used: dict[str, None] = {}
-        self._state, self._job_id = "starting", -1
-        _open_plugins()
+        self._state: protocol.State = "starting"
+        self._job_number = -1
+        self._idle = False  # the present job has left this rank out
 
     def serve(self) -> NoReturn:
         threading.Thread(target=self._listen, name="splitreel-listen", daemon=True).start()
@@ -98,11 +97,11 @@ class Worker:
         try:
             while True:
                 message = self._channel.receive()
-                if message["op"] == "cancel":
-                    self._channel.send({"op": "held", "job": message["job"], "passed": token.hold()})
-                elif message["op"] == "stop_at":
-                    token.stop_at(message["checkpoint"])
-                elif message["op"] != "ping":
+                if isinstance(message, protocol.Cancel):
+                    self._channel.send(protocol.Held(message.job, token.hold()))
+                elif isinstance(message, protocol.StopAt):
+                    token.stop_at(message.checkpoint)
+                elif isinstance(message, protocol.Job):
                     token = CancelToken()
                     self._inbox.put((message, token))
                 del message
@@ -119,149 +118,125 @@ class Worker:
             with contextlib.suppress(RuntimeError):  # the job reports an error inside CUDA
                 traffic.settle()
             since = traffic.waiting_since
-            self._channel.send(
-                {
-                    "op": "beat",
-                    "job": self._job_id,
-                    "state": "waiting" if since is not None or traffic.stream_is_waiting else self._state,
-                    "progress": [self._job_id, self._token.passed, sum(list(traffic.collectives.values()))],
-                    "wait_seconds": traffic.wait_seconds + (now - since if since is not None else 0.0),
-                    "memory": memory.used_bytes(self._device) if self._topology else 0,
-                }
+            beat = protocol.Beat(
+                job=self._job_number,
+                state="waiting" if since is not None or traffic.stream_is_waiting else self._state,
+                progress=self._token.passed + sum(list(traffic.collectives.values())),
+                wait_seconds=traffic.wait_seconds + (now - since if since is not None else 0.0),
+                memory=memory.used_bytes(self._device) if self._topology else 0,
             )
+            self._channel.send(beat)
             if self._channel.bytes_received != heard:
                 heard, heard_at = self._channel.bytes_received, now
             elif self._roots is not None and now - heard_at > Deadlines().silence:  # a cut link closes no socket
                 self._leave()
             time.sleep(_BEAT_SECONDS)
 
-    def _answer(self, message: dict[str, Any], token: CancelToken) -> Packet:
-        self._token, self._job_id, self._state = token, message["job"], "busy"
+    def _answer(self, job: protocol.Job, token: CancelToken) -> Packet:
+        self._token, self._job_number = token, job.number
+        self._state, self._idle = "busy", False
         self._group.traffic.reset()
         self._kernels_used.clear()
-        reply: dict[str, Any] = {"op": "reply", "job": message["job"], "idle": False}
-        start = time.monotonic()
+        start, failure = time.monotonic(), None
         try:
             with torch.inference_mode():
-                result = getattr(self, f"_do_{message['op']}")(message, reply)
+                result = self._run(job.request)
             self._group.traffic.drain()
             if self._device.type == "cuda":
                 torch.cuda.synchronize(self._device)
                 self._group.traffic.settle()
-            return Packet({**reply, "result": result, **self._account(start)})
+            return self._reply(start, result, None)
         except Cancelled:
-            reply["cancelled"] = True
+            pass
         except (Exception, SystemExit) as error:
-            reply["error"] = {
-                "kind": type(error).__name__,
-                "text": str(error),
-                "trace": traceback.format_exc(),
-                "out_of_memory": memory.is_out_of_memory(error),
-                "device_fault": memory.is_device_fault(error),
-            }
+            signs = memory.is_out_of_memory(error), memory.is_device_fault(error)
+            failure = protocol.Failure(type(error).__name__, str(error), traceback.format_exc(), *signs)
         with contextlib.suppress(RuntimeError):  # after an error inside CUDA; the reply must still tell of it
             memory.give_back(self._device)
-        return Packet({**reply, **self._account(start)})
+        return self._reply(start, None, failure)
 
-    def _account(self, start: float) -> dict[str, Any]:
+    def _reply(self, start: float, result: object, failure: protocol.Failure | None) -> Packet:
         traffic = self._group.traffic
-        return {
-            "sent": traffic.sent,
-            "received": traffic.received,
-            "residents": self._models.keys(),
-            "missing_bytes": self._models.missing_bytes(),
-            "kernels": list(self._kernels_used),
-            "cost": {
-                "seconds": time.monotonic() - start,
-                "wait_seconds": traffic.wait_seconds,
-                "collectives": traffic.collectives,
-                "bytes_sent": traffic.bytes_sent,
-                "uploaded_bytes": traffic.uploaded_bytes,
-                "checkpoints": self._token.passed,
-                "peak_bytes": memory.peak_bytes(self._device) if self._topology else 0,
-            },
-        }
+        cost = protocol.Cost(
+            seconds=time.monotonic() - start,
+            wait_seconds=traffic.wait_seconds,
+            collectives=traffic.collectives,
+            bytes_sent=traffic.bytes_sent,
+            uploaded_bytes=traffic.uploaded_bytes,
+            checkpoints=self._token.passed,
+            peak_bytes=memory.peak_bytes(self._device) if self._topology else 0,
+        )
+        account = traffic.sent, traffic.received, self._models.missing_bytes(), list(self._kernels_used), cost
+        return Packet(protocol.Reply(self._job_number, result, failure, self._idle, *account))
 
-    def _do_join(self, message: dict[str, Any], _reply: dict[str, Any]) -> dict[str, Any]:
-        self._state = "starting"
-        rank, hosts, device = message["rank"], message["hosts"], self._device
-        logging.basicConfig(level=logging.WARNING, format=f"[Splitreel rank {rank}] %(message)s", force=True)
+    def _run(self, request: protocol.Request) -> object:
+        if isinstance(request, protocol.Join):
+            return self._join(request)
+        if isinstance(request, protocol.Call):
+            return self._call(request)
+        if isinstance(request, protocol.Drop):
+            self._models.drop(request.keys)
+        elif request.gpu is None or (self._roots is None and request.gpu == self._device.index):
+            memory.give_back(self._device)  # what is only cached counts as free here, but not for other processes
+            self._models.make_room(request.num_bytes)
+        return None
+
+    def _join(self, join: protocol.Join) -> protocol.WorkerFacts:
+        self._state, self._sharers = "starting", join.sharers
+        device, size = self._device, len(join.hosts)
+        logging.basicConfig(level=logging.WARNING, format=f"[Splitreel rank {join.rank}] %(message)s", force=True)
         if device.type == "cuda":
             torch.cuda.set_device(device)
-        if len(hosts) > 1:
-            host, port = message["store"]
-            store = dist.TCPStore(host, port, timeout=timedelta(seconds=Deadlines().start), use_libuv=False)
-            address = message["address"] or self._channel.socket.getsockname()[0]
-            link, weights_link = open_links(message["backend"], store, rank, len(hosts), address, device)
-            self._group = Group(link, range(len(hosts)), rank, device, weights_link=weights_link)
+        if join.store:
+            store = dist.TCPStore(*join.store, timeout=timedelta(seconds=Deadlines().start), use_libuv=False)
+            address = join.address or self._channel.socket.getsockname()[0]
+            link, weights_link = open_links(join.backend, store, join.rank, size, address, device)
+            self._group = Group(link, range(size), join.rank, device, weights_link=weights_link)
             profile.check_exchange(self._group)
             profile.check_exchange(self._group.for_weights())
-        self._sharers = message["sharers"]
-        self._topology = profile.measure(self._group, hosts)
+        self._topology = profile.measure(self._group, join.hosts)
         dtype = torch.float16 if device.type == "cuda" else torch.float32
-        return {
-            "link": self._group.link.name if self._group.link else "none",
-            "machine": dataclasses.asdict(self._topology),
-            "host_links": profile.host_links(self._group, self._topology),
-            "kernel": self._chooser("auto").choose(Need(device, dtype, 128, lse=True))[1],
-            "name": torch.cuda.get_device_name(device) if device.type == "cuda" else platform.machine(),
-            "total_memory": memory.total_bytes(device),
-            "threads": torch.get_num_threads(),
-        }
+        return protocol.WorkerFacts(
+            link=self._group.link.name if self._group.link else "none",
+            topology=self._topology,
+            host_links=profile.host_links(self._group, self._topology),
+            kernel=self._chooser("auto").choose(Need(device, dtype, 128, lse=True))[1],
+            name=torch.cuda.get_device_name(device) if device.type == "cuda" else platform.machine(),
+            total_memory=memory.total_bytes(device),
+        )
 
-    def _do_call(self, message: dict[str, Any], reply: dict[str, Any]) -> Any:
+    def _call(self, call: protocol.Call) -> object:
         assert self._topology is not None
-        key, method = message["key"], message["method"]
-        arguments = self._models.restore_arguments(key, message)
-        if message["drop"]:
-            self._models.drop(message["drop"])
-
-        def tell(op: str, **fields: Any) -> None:
-            self._channel.send({"op": op, "job": message["job"], **fields})
-
+        arguments, number = self._models.restore_arguments(call.key, call.arguments), self._job_number
+        if call.drop:
+            self._models.drop(call.drop)
         ctx = WorkerContext(
             self._group,
             self._topology,
-            self._chooser(message["kernel"]),
-            message["weights"],
-            message["layout"],
+            self._chooser(call.kernel),
+            call.weights,
+            call.layout,
             self._sharers,
             self._roots,
             self._host_settings,
-            number=message["job"],
+            number=number,
             check_cancelled=self._token.check_cancelled,
-            emit=lambda piece: tell("piece", piece=piece),
-            note=lambda topic, text: tell("note", topic=topic, text=text) if self._group.rank == 0 else None,
-            make_room=lambda num_bytes: self._models.make_room(num_bytes * self._sharers, but=key),
+            emit=lambda value: self._channel.send(protocol.Piece(number, value)),
+            note=lambda topic, text: self._channel.send(protocol.Note(topic, text)) if self._group.rank == 0 else None,
+            make_room=lambda num_bytes: self._models.make_room(num_bytes * self._sharers, but=call.key),
         )
-        if method.startswith("_"):
-            raise ValueError(f"{method} is not a public method")
-        self._state = "busy" if key in self._models.keys() else "loading"  # noqa: SIM118
-        runner = self._models.get(key, ctx, message["factory"], message["source"])
+        if call.method.startswith("_"):
+            raise ValueError(f"{call.method} is not a public method")
+        self._state = "busy" if call.key in self._models else "loading"
+        runner = self._models.get(call.key, ctx, call.factory, call.source)
         self._state = "busy"
         memory.reset_peak(self._device)
         try:
-            return getattr(runner, method)(ctx, **arguments)
+            return getattr(runner, call.method)(ctx, **arguments)
         finally:
-            reply["idle"] = ctx.idle
-
-    def _do_offload(self, message: dict[str, Any], _reply: dict[str, Any]) -> None:
-        if self._device.type == "cuda":
-            torch.cuda.empty_cache()
-        if message["gpu"] is None or (self._roots is None and message["gpu"] == self._device.index):
-            self._models.make_room(message["bytes"])
-
-    def _do_drop(self, message: dict[str, Any], _reply: dict[str, Any]) -> None:
-        self._models.drop(message["keys"])
+            self._idle = ctx.idle
 
     def _chooser(self, override: str) -> Kernels:
         if override not in self._kernels:
             self._kernels[override] = Kernels(override, report=self._kernels_used.setdefault)
         return self._kernels[override]
-
-
-def _open_plugins() -> None:
-    """Runners in the folders of SPLITREEL_WORKER_PLUGINS can be named "plugins.module:Class". Tests use this."""
-    plugins = types.ModuleType(f"{__name__.rsplit('.', 3)[0]}.plugins")
-    plugins.__path__ = list(filter(None, os.environ.get("SPLITREEL_WORKER_PLUGINS", "").split(os.pathsep)))
-    sys.modules[plugins.__name__] = plugins

@@ -11,7 +11,7 @@ import torch
 
 from ...parallel import memory
 from ...parallel.packet import map_leaves
-from ..protocol import KEPT_PREFIX
+from ..protocol import KEPT_PREFIX, Arguments
 from .context import ModelRunner, WorkerContext, import_class
 
 
@@ -22,17 +22,17 @@ class ModelCache:
         self._kept: dict[str, dict[str, Any]] = {}
         self._frozen_modules = 0
 
-    def keys(self) -> list[str]:
-        return list(self._runners)
+    def __contains__(self, key: str) -> bool:
+        return key in self._runners
 
-    def restore_arguments(self, key: str, call: dict[str, Any]) -> dict[str, Any]:
+    def restore_arguments(self, key: str, arguments: Arguments) -> dict[str, Any]:
         """The call's arguments, with the values that crossed earlier put back in their places."""
         # A message's tensors share one buffer, so a small one that stays would keep, say, an old LoRA alive.
-        new = {name: v.clone() if isinstance(v, torch.Tensor) else v for name, v in call["new"].items()}
+        new = {name: v.clone() if isinstance(v, torch.Tensor) else v for name, v in arguments.new.items()}
         known = self._kept.get(key, {}) | new
-        kept = self._kept[key] = {name: known[name] for name in call["kept"]}
+        kept = self._kept[key] = {name: known[name] for name in arguments.kept}
         return map_leaves(
-            call["arguments"],
+            arguments.values,
             lambda leaf: kept[leaf] if isinstance(leaf, str) and leaf.startswith(KEPT_PREFIX) else leaf,
         )
 
@@ -62,7 +62,10 @@ class ModelCache:
         memory.give_back(self._device)
 
     def _import(self, ctx: WorkerContext, factory: str, source: Any) -> type[ModelRunner]:
-        """Libraries hold half a million objects that never die, and every collection would walk through them all."""
+        """Import a runner's class and its libraries, and hide those from the garbage collector.
+
+        They hold half a million objects that never die, and every collection would walk through them all.
+        """
         gc.disable()
         try:
             found = import_class(factory, ModelRunner)

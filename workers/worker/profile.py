@@ -86,7 +86,7 @@ def _link_speed(group: Group, peers: list[int]) -> tuple[float, float]:
 
         def exchange_in_a_row() -> None:
             for _ in range(_IN_A_ROW):
-                group.exchange(sends, recvs, "survey").wait()
+                group.exchange(sends, recvs, "profile").wait()
 
         mine = _fastest(exchange_in_a_row, group.device, 2) / _IN_A_ROW
         return max(number for (number,) in group.share_numbers(mine))

@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 import torch
 
 from ...parallel.channel import Channel, connect
-from ..protocol import Deadlines, versions
+from ..protocol import Admission, Deadlines, Hello, versions
 from .loop import Worker
 
 _CONNECT_SECONDS = 2
@@ -37,7 +37,7 @@ class Seat:
 def serve_remotely(
     address: tuple[str, int], seat: Seat, roots: list[str], host_settings: Mapping[str, Any]
 ) -> NoReturn:
-    """Once the pool has ended, however it ended, this process runs its own command line again.
+    """Serve one pool of the main host at `address`. However it ends, this process then runs its command line again.
 
     Nothing less frees a GPU whose collective is stuck. The process keeps its id, so torchrun sees no failure.
     """
@@ -58,21 +58,21 @@ def serve_remotely(
 
 
 def _be_admitted(address: tuple[str, int], seat: Seat) -> Channel:
-    """The main host listens only while it forms a pool, so a refused connection is the usual state."""
-    hello = {"host": seat.host, "index": seat.index, "workers": seat.workers, "device": str(seat.device)}
+    """Knock until the main host admits this worker. It listens only while it forms a pool, so refusals are usual."""
+    hello = Hello(host=seat.host, index=seat.index, workers=seat.workers, device=str(seat.device), versions=versions())
     said = ""
     while True:
         channel = None
         try:
             channel = connect(address, _CONNECT_SECONDS)
-            channel.send({**hello, "versions": versions()})
+            channel.send(hello)
             channel.socket.settimeout(Deadlines().silence)
             answer = channel.receive()
-            if answer["op"] == "welcome":
+            if answer == Admission():
                 channel.socket.settimeout(None)
                 logger.info("Worker %d: joining the pool on %s.", seat.index, seat.device)
                 return channel
-            state = f"was turned away: {answer['why']}"
+            state = f"was turned away: {getattr(answer, 'refusal', 'the main host has another version of Splitreel')}"
         except (ConnectionRefusedError, ConnectionResetError):
             state = f"waiting for a job from {address[0]}:{address[1]}."
         except OSError as error:

@@ -1,4 +1,4 @@
-"""The device memory that a transformer works in, from counts of the tensors that are alive at its peak."""
+"""What one call of a transformer costs: its operations for the planner, and the device memory that it works in."""
 
 from __future__ import annotations
 
@@ -49,3 +49,26 @@ class Activations:
         messages = (5 + 3 * (layout.ulysses - 1) / layout.ulysses) / layout.chunks
         split = self.ulysses + messages if layout.ulysses > 1 else 0.0
         return max(self.unsplit - self.whole, split)
+
+
+def ltx_workload(
+    batch: int,
+    tokens: int,
+    *,
+    heads: int,
+    head_dim: int,
+    blocks: int,
+    text_tokens: int,
+    audio_width: int,
+    audio_tokens: int,
+    element_size: int,
+) -> Workload:
+    width = heads * head_dim
+    # Self-attention's projections, the query's for text and the feed-forward; both cross-modal attentions.
+    products = 28 * width**2 + 8 * width * audio_width
+    scores = 4 * text_tokens * width + 8 * audio_tokens * audio_width
+    # Norms and modulation are passes over memory, priced in operations per channel.
+    token_flops = products + scores + 1500 * width
+    replicated = 4 * text_tokens * (width**2 + audio_width**2) + 36 * audio_tokens * audio_width**2
+    sizes = batch, tokens, heads, head_dim, blocks
+    return Workload(*sizes, token_flops, element_size, replicated_flops=replicated, can_relay=True)

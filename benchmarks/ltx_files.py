@@ -21,17 +21,18 @@ PREFIX = "model.diffusion_model."
 Tensors = dict[str, torch.Tensor]
 
 
-def _stages(*steps: tuple[str, dict[str, Any]]) -> list[Any]:
+def stages(*steps: tuple[str, dict[str, Any]]) -> list[Any]:
     """`steps`, with one residual layer before, between and after."""
     residual = ("res_x", {"num_layers": 1})
     return [residual, *(stage for step in steps for stage in (step, residual))]
 
 
-_ENCODER = _stages(
+_ENCODER = stages(
     ("compress_space_res", {"multiplier": 2}),
     ("compress_time_res", {"multiplier": 2}),
     *[("compress_all_res", {"multiplier": 1})] * 2,
 )
+_DECODER_STEPS = [("compress_space", 2), ("compress_time", 2), ("compress_all", 1), ("compress_all", 2)]
 _CONV_VAE = {
     "dims": 3,
     "in_channels": 3,
@@ -44,18 +45,12 @@ _CONV_VAE = {
     "encoder_base_channels": 4,
     "encoder_blocks": _ENCODER,
     "decoder_base_channels": 4,
-    "decoder_blocks": _stages(*[("compress_all", {"residual": True, "multiplier": 2})] * 3),
+    "decoder_blocks": stages(*[(kind, {"multiplier": multiplier}) for kind, multiplier in _DECODER_STEPS]),
+    "timestep_conditioning": False,
+    "spatial_padding_mode": "zeros",
 }
-_2_3_STEPS = [("compress_space", 2), ("compress_time", 2), ("compress_all", 1), ("compress_all", 2)]
 VAE_CONFIGS: dict[str, dict[str, Any]] = {
-    "video": _CONV_VAE | {"timestep_conditioning": True},
-    "2.0": _CONV_VAE | {"timestep_conditioning": False},
-    "2.3": _CONV_VAE
-    | {
-        "timestep_conditioning": False,
-        "spatial_padding_mode": "zeros",
-        "decoder_blocks": _stages(*[(kind, {"multiplier": multiplier}) for kind, multiplier in _2_3_STEPS]),
-    },
+    "2.3": _CONV_VAE,
     "2.5": {
         "model_output_type": "x0",
         "encoder": {"out_channels": 128, "blocks": _ENCODER, "base_channels": 4, "latent_log_var": "constant"},
@@ -81,8 +76,7 @@ def write_transformer(path: Path, family: str, **changes: Any) -> None:
     )
 
 
-def write_video_vae(path: Path, family: str, config: dict[str, Any] | None = None) -> None:
-    config = config or VAE_CONFIGS[family]
+def write_video_vae(path: Path, family: str, config: dict[str, Any]) -> None:
     save(path, video_vae(family, config, ""), {"vae": config})
 
 

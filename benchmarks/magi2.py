@@ -16,7 +16,7 @@ from ..models.magi2.latents import grid_of
 from ..models.magi2.preview import Preview
 from ..models.magi2.refiner import Refiner
 from ..models.magi2.split import Conditioning, join_velocities
-from ..models.magi2.window_plan import block_order
+from ..models.magi2.window import block_order
 from ..models.magi2.workers import Workers
 from ..models.runner import TransformerRunner
 from ..parallel.files import FileRef, file_ref

@@ -45,7 +45,8 @@ def run(settings: Settings) -> list[Row]:
         return []
     model_size, dtype = _ON_GPU if settings.device.type == "cuda" else _ON_CPU
     torch.manual_seed(0)
-    model, part = tiny.build_transformer("ltx-2.0", model_size, rope_type="split"), settings.folder / "transformer"
+    model = tiny.build_transformer(model_size, **tiny.AS_LTX_2_0 | {"rope_type": "split"})
+    part = settings.folder / "transformer"
     model.save_pretrained(part)
     model = type(model).from_pretrained(part, dtype=dtype).to(settings.device)
     configs = {f"{settings.workers} workers, auto": settings.parallel_config(), "1 worker": settings.one_worker()}

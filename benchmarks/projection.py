@@ -35,7 +35,7 @@ def project() -> list[Projection]:
                 topology = Topology(*speeds, hosts=("",) * gpus)
                 layout, _ = choose_layout("auto", work, topology)
                 step = estimate(layout, work, topology)
-                routed = costs.step_cost(work, layout, experts).expert_bytes if experts else 0.0
+                routed = costs.expert_bytes(experts, work, layout.workers) if experts else 0.0
                 seconds = step.seconds + routed / topology.bandwidth  # none of the experts' traffic counts as hidden
                 speedup = estimate(Layout(), work, topology).seconds / seconds
                 rows.append(Projection(model, link, gpus, speedup, step.bytes_sent + routed, str(layout)))

@@ -19,8 +19,8 @@ import torch
 
 from ..models.comfyui import host, loaders, vae_plan
 from ..models.comfyui.vae import is_diffusion, layers_of
-from ..models.decode.driver import Decode, decode, decode_whole, require_latent
-from ..models.decode.fallback import OVERLAP, Tiling
+from ..models.decode.driver import Decode, decode, require_latent
+from ..models.decode.fallback import OVERLAP, Tiling, decode_whole
 from ..models.guard import find_changes, replaced_methods
 from ..parallel.decode.schedule import Footprint
 from ..workers.caller.config import ParallelConfig

@@ -5,8 +5,6 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass
 
-import torch
-
 from .group import Group, split_evenly
 
 # Families, which mean something on any number of workers. `planner` picks the best member.
@@ -72,11 +70,6 @@ class Mesh:
             ring=sequence.subgroup(range(place % width, span, width)),
             ulysses=sequence.subgroup(range(place - place % width, place - place % width + width)),
         )
-
-    @classmethod
-    def alone(cls, device: torch.device | str = "cpu") -> Mesh:
-        group = Group.alone(device)
-        return cls(Layout(), group, group, group, group)
 
     def samples(self, batch_size: int) -> range:
         """The samples that this rank works on."""

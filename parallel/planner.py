@@ -59,7 +59,6 @@ class Workload:
 @dataclass(frozen=True)
 class Estimate:
     seconds: float
-    compute_seconds: float
     bytes_sent: float  # per worker
     link_seconds: float  # that those take, hidden or not
 
@@ -152,7 +151,6 @@ def estimate(layout: Layout, work: Workload, topology: Topology) -> Estimate:
     overhead = collectives * latency + own * width * passes / topology.flops
     return Estimate(
         seconds=work.blocks * (attention + rest + overhead),
-        compute_seconds=work.blocks * (scores + rest),
         bytes_sent=work.blocks * (ulysses_bytes + ring_bytes),
         link_seconds=work.blocks * (ulysses_seconds + ring_seconds),
     )

@@ -19,7 +19,6 @@ from ...parallel.decode.shares import Shares
 from ...parallel.planner import Topology
 from ...workers.caller.model_handle import ModelHandle, PerRank
 from ..pipeline import Progress, no_progress
-from .fallback import Tiling, whole_or_tiled
 from .runner import RankPlan, ShardPlan, in_order
 
 # Of a device, beside the decoder's weights and whatever cannot be offloaded.
@@ -63,15 +62,6 @@ def require_latent(latent: torch.Tensor, channels: int) -> None:
         )
 
 
-def decode_whole(
-    handle: ModelHandle, describe: Callable[[Tiling | None], Decode[T]], shape: Sequence[int], split_time: bool = True
-) -> T:
-    """Decode a latent of `shape` (frames, height, width) without seams, or in ever smaller tiles if memory is short."""
-    return whole_or_tiled(
-        lambda tiling: decode(handle, describe(tiling)), tuple(shape), _most_workers(handle), split_time
-    )
-
-
 def decode(handle: ModelHandle, job: Decode[T]) -> T:
     """Schedule the tiles, have the workers compute them, and blend them as they arrive."""
     layers, tiles = job.layers, job.tiles
@@ -79,7 +69,7 @@ def decode(handle: ModelHandle, job: Decode[T]) -> T:
     if handle.parallel_config.layout == "auto" and handle.size > 1:
         schedule = fastest(layers, tiles, job.footprint, *_measured(handle))
     else:
-        schedule = all_workers(layers, tiles, _most_workers(handle))
+        schedule = all_workers(layers, tiles, most_workers(handle))
     working_bytes = int(schedule.most_cells * job.footprint.working_bytes)
     plans = PerRank([plan_for(rank, tiles, schedule, working_bytes) for rank in range(handle.size)])
     handle.executor.note("decode", _describe(schedule, handle.size))
@@ -116,7 +106,7 @@ def plan_for(rank: int, tiles: Sequence[Tile], schedule: Schedule, working_bytes
     )
 
 
-def _most_workers(handle: ModelHandle) -> int:
+def most_workers(handle: ModelHandle) -> int:
     return 1 if handle.parallel_config.layout == "single" else handle.size
 
 

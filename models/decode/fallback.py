@@ -1,4 +1,4 @@
-"""Tiles planned for the number of workers, for a volume whose shares do not fit in memory."""
+"""A seamless decode, and its retry in tiles where a volume's shares do not fit in memory."""
 
 from __future__ import annotations
 
@@ -10,6 +10,8 @@ from itertools import product
 from typing import TypeVar
 
 from ...parallel.decode.halo import DoesNotFit
+from ...workers.caller.model_handle import ModelHandle
+from .driver import Decode, decode, most_workers
 
 logger = logging.getLogger("splitreel")
 T = TypeVar("T")
@@ -48,14 +50,15 @@ def plan_tiles(shape: tuple[int, ...], num_workers: int, max_cells: int, split_t
     )
 
 
-def whole_or_tiled(
-    decode: Callable[[Tiling | None], T], shape: tuple[int, ...], num_workers: int, split_time: bool = True
+def decode_whole(
+    handle: ModelHandle, describe: Callable[[Tiling | None], Decode[T]], shape: tuple[int, ...], split_time: bool = True
 ) -> T:
-    """`decode(None)` for a latent of `shape` (frames, height, width); while memory runs out, ever smaller tiles."""
+    """Decode a latent of `shape` (frames, height, width) without seams, or in ever smaller tiles if memory is short."""
+    num_workers = most_workers(handle)
     tiling, failed_cells = None, math.prod(shape) // num_workers
     while True:
         try:
-            return decode(tiling)
+            return decode(handle, describe(tiling))
         except DoesNotFit:
             pass  # Leave the handler before trying again: its traceback keeps the failed attempt's tensors alive.
         smallest = Tiling(*zip(*(_cuts(n)[-1 if split_time or i else 0] for i, n in enumerate(shape)), strict=True))

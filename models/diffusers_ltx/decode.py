@@ -14,8 +14,8 @@ from ...parallel.files import FileRef
 from ...workers.caller.config import ParallelConfig
 from ...workers.caller.input_cache import Versioned
 from ...workers.caller.model_handle import ModelHandle
-from ..decode.driver import Decode, decode, decode_whole, require_latent
-from ..decode.fallback import Tiling
+from ..decode.driver import Decode, decode, require_latent
+from ..decode.fallback import Tiling, decode_whole
 from ..pipeline import Progress, no_progress
 from .decode_plan import DiffusionStandIn, StandIn
 from .vae import CLASSES, LATE, is_diffusion, layers_of

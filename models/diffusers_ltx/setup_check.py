@@ -98,7 +98,7 @@ def check_setup(
     transformers.utils.logging.disable_progress_bar()
     with tempfile.TemporaryDirectory(prefix="splitreel-check-", dir=scratch, ignore_cleanup_errors=True) as folder:
         try:
-            saved = file_ref(tiny.save_pipeline(Path(folder), "ltx-2.5", size))
+            saved = file_ref(tiny.save_pipeline(Path(folder), size))
             return _compare(saved, parallel_config, settings, dtype or usual_dtype, progress)
         finally:  # Windows cannot delete a file that is mapped
             gc.collect()

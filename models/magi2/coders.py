@@ -13,9 +13,8 @@ from ...parallel.weights.inventory import ModelWeights
 from ...workers.worker.context import ModelRunner, WorkerContext, on_first_rank
 from ..decode.runner import run_tiles
 from ..runner import streamed
-from .budget import capacity_of
+from .budget import ENCODER_BYTES, capacity_of, compute_dtype, decoder_footprint
 from .config import read_config
-from .footprint import ENCODER_BYTES, compute_dtype, decoder_footprint
 from .latents import grid_of, unwhiten
 from .turbo import load_turbo, plan_windows
 

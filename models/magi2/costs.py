@@ -1,21 +1,12 @@
 """The operations and the traffic of one sampling step, from the shapes alone."""
 
 import math
-from dataclasses import dataclass
 
-from ...parallel.layout import Layout
-from ...parallel.planner import Topology, Workload, estimate
+from ...parallel.planner import Workload
 from .config import PreviewConfig, RefinerConfig
 from .experts import heads_of, share_experts
 from .latents import Grid
-from .window_plan import count_pairs
-
-
-@dataclass(frozen=True)
-class StepCost:
-    flops: float  # of all ranks together
-    attention_bytes: float  # sent by one rank
-    expert_bytes: float  # sent by the rank that sends most
+from .window import count_pairs
 
 
 def preview_workload(config: PreviewConfig, tokens: int, branches: int = 2, element_size: int = 2) -> Workload:
@@ -44,15 +35,8 @@ def refiner_workload(
     return Workload(branches, tokens, *sizes, flops, element_size, config.num_kv_heads, keys=round(pairs / tokens))
 
 
-def step_cost(work: Workload, layout: Layout, experts: PreviewConfig | None = None) -> StepCost:
-    """One call under `layout`. Give the preview's config as `experts` when `work` is the preview's."""
-    scores = 4 * (work.keys or work.tokens) * work.heads * work.head_dim
-    flops = work.blocks * work.batch * work.tokens * (work.token_flops + scores)
-    attention = estimate(layout, work, Topology(1.0, 1.0, 0.0, ("",) * layout.workers)).bytes_sent
-    return StepCost(flops, attention, _expert_bytes(experts, work, layout.workers) if experts else 0.0)
-
-
-def _expert_bytes(config: PreviewConfig, work: Workload, ranks: int) -> float:
+def expert_bytes(config: PreviewConfig, work: Workload, ranks: int) -> float:
+    """What the busiest rank sends to experts and back in one call."""
     own = work.batch * work.tokens / ranks
     vector, route = config.expert_head_dim * work.element_size, 2 * config.top_k * 4
     served = [len(heads_of(config, share)) for share in share_experts(config, ranks)]

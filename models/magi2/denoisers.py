@@ -15,10 +15,10 @@ from ...parallel.weights.checkpoint import assign_weights, check_tensors, map_sh
 from ...parallel.weights.inventory import ModelWeights
 from ...workers.worker.context import WorkerContext
 from ..adapter import ModelAdapter
+from .budget import compute_dtype, preview_footprint, refiner_footprint
 from .config import PreviewConfig, RefinerConfig, read_config
 from .costs import preview_workload, refiner_workload
 from .experts import is_expert_weight, require_grouped_products, share_experts
-from .footprint import compute_dtype, preview_footprint, refiner_footprint
 from .latents import grid_of
 from .preview import Preview
 from .refiner import Refiner

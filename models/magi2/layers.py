@@ -1,5 +1,7 @@
 """The layers that the preview and the refiner share. Attribute names are the checkpoint's."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -7,7 +9,6 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ...parallel.attention.rope import rotate
 from .activation import activate
 from .config import PreviewConfig, RefinerConfig
 from .tokens import Modality, Span, Tokens
@@ -158,3 +159,19 @@ class OutputAdapter(nn.Module):
             parts = [norm.project(x[rows], linear.weight.T, modality) for rows in wanted or [slice(0, 0)]]
             velocities.append(torch.cat(parts))
         return velocities
+
+
+def rotate(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, interleaved: bool = False) -> torch.Tensor:
+    """Rotate the first 2n channels of `x` by n angles, and pass the rest through.
+
+    `cos` and `sin` broadcast against [..., n]. Channel j pairs with j + n, or 2j with 2j + 1 when interleaved.
+    """
+    count = cos.shape[-1]
+    if interleaved:
+        first, second = x[..., 0 : 2 * count : 2], x[..., 1 : 2 * count : 2]
+    else:
+        first, second = x[..., :count], x[..., count : 2 * count]
+    turned = [first * cos - second * sin, second * cos + first * sin]
+    if interleaved:
+        turned = [torch.stack(turned, -1).flatten(-2)]
+    return torch.cat([*(part.to(x.dtype) for part in turned), x[..., 2 * count :]], -1)

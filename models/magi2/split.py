@@ -16,13 +16,12 @@ from ...parallel.attention.patterns import packed
 from ...parallel.attention.split import SplitAttention
 from ...parallel.group import Group, split_evenly
 from ...parallel.layout import Mesh
-from .expert_exchange import ExpertExchange
+from .experts import ExpertExchange
 from .latents import grid_of
 from .preview import Preview
 from .refiner import Refiner
 from .tokens import Span, Tokens, audio_span, image_spans, text_span, video_span
-from .window import BlockWindow
-from .window_plan import block_order
+from .window import BlockWindow, block_order
 
 # One rank's result: for each pass through the model, the video and the audio velocities of its tokens.
 Passes = list[list[Tensor]]

@@ -19,14 +19,13 @@ from ...workers.caller.input_cache import Reused
 from ...workers.caller.model_handle import ModelHandle
 from ..decode.runner import in_order
 from ..handle import TransformerHandle
-from .budget import Site
+from .budget import ENCODER_BYTES, Site, decoder_footprint, preview_footprint, refiner_footprint
 from .config import Config
-from .footprint import ENCODER_BYTES, decoder_footprint, preview_footprint, refiner_footprint
 from .latents import grid_of
 from .split import Conditioning, join_velocities
 from .text import MAX_TOKENS
 from .turbo import TurboConfig
-from .window_plan import block_order
+from .window import block_order
 
 logger = logging.getLogger("splitreel")
 

@@ -5,7 +5,7 @@ import json
 
 from PIL import Image
 
-from splitreel.models.diffusers_ltx import tiny
+from support import tiny_pipelines
 from support.comfy_server import PACK
 from support.ltx_files import file_name
 from support.magi2_tiny import write_magi2
@@ -42,7 +42,7 @@ def nodes_of(prompt, class_type):
 
 
 def write_tiny_inputs(server):
-    tiny.save_pipeline(server.models / "diffusers" / _TINY["LTX-2.5-Diffusers"], "ltx-2.5")
+    tiny_pipelines.save_pipeline(server.models / "diffusers" / _TINY["LTX-2.5-Diffusers"], "ltx-2.5")
     write_magi2(server.models / "diffusers" / _TINY["MAGI-2-preview"])
     Image.radial_gradient("L").convert("RGB").save(server.base / "input/example.png")
 

@@ -3,9 +3,9 @@
 import pytest
 import torch
 
+from splitreel.models.magi2.layers import rotate
 from splitreel.parallel.attention.chooser import Kernels
 from splitreel.parallel.attention.kernels import KERNELS, Chunked, Need, Reference, TorchFused
-from splitreel.parallel.attention.rope import rotate
 
 CPU = torch.device("cpu")
 

@@ -21,8 +21,9 @@ from splitreel.workers.caller.config import ParallelConfig
 from splitreel.workers.caller.model_handle import ModelHandle
 from support.in_server import difference
 from support.ltx_files import FILES
+from support.tiny_checkpoints import VAE_CONFIGS
 
-_CONV, _DIFFUSION = ltx_files.VAE_CONFIGS["2.0"], ltx_files.VAE_CONFIGS["2.5"]
+_CONV, _DIFFUSION = VAE_CONFIGS["2.0"], VAE_CONFIGS["2.5"]
 # A quarter of the tokens of the 2.5 file, so that attention on a CPU stays quick.
 _COARSE = _DIFFUSION["decoder"] | {
     "patch_size": 8,

@@ -9,12 +9,12 @@ import torch
 
 from splitreel.models.diffusers_ltx import decode as decode_module
 from splitreel.models.diffusers_ltx.decode import decode_on_workers
-from splitreel.models.diffusers_ltx.tiny import LATENT_CHANNELS, build_diffusion_decoder, build_vae
 from splitreel.models.diffusers_ltx.vae import Decoder, use_neighbourhood_kernel
 from splitreel.parallel.decode.halo import DoesNotFit
 from splitreel.parallel.files import file_ref
 from splitreel.parallel.planner import Topology
 from splitreel.workers.caller.model_handle import ModelHandle
+from support.tiny_pipelines import LATENT_CHANNELS, build_diffusion_decoder, build_vae
 
 CONV_TILES = {
     "tile_sample_min_height": 128,

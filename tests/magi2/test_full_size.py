@@ -6,11 +6,19 @@ from pathlib import Path
 import pytest
 import torch
 
-from splitreel.models.magi2.budget import Site, check_decoder, check_transformer, plan_call
+from splitreel.models.magi2.budget import (
+    MODES,
+    Site,
+    check_decoder,
+    check_transformer,
+    decoder_footprint,
+    plan_call,
+    preview_footprint,
+    refiner_footprint,
+)
 from splitreel.models.magi2.config import PreviewConfig, RefinerConfig
-from splitreel.models.magi2.costs import preview_workload, refiner_workload, step_cost
+from splitreel.models.magi2.costs import preview_workload, refiner_workload
 from splitreel.models.magi2.experts import share_experts
-from splitreel.models.magi2.footprint import MODES, decoder_footprint, preview_footprint, refiner_footprint
 from splitreel.models.magi2.preview import Preview
 from splitreel.models.magi2.refiner import Refiner
 from splitreel.models.magi2.split import preview_samples, run_preview, run_refiner
@@ -18,7 +26,7 @@ from splitreel.models.magi2.turbo import TurboConfig, TurboDecoder
 from splitreel.parallel.attention.chooser import Kernels
 from splitreel.parallel.layout import Layout, Mesh
 from splitreel.parallel.planner import Topology
-from support.magi2_dry import Meter, lone_rank
+from support.magi2_dry import Meter, lone_rank, step_cost
 
 META = torch.device("meta")
 PREVIEW_GRID, REFINER_GRID = (32, 32, 56), (63, 68, 120)
@@ -100,7 +108,7 @@ def test_a_job_that_cannot_fit_is_told_the_numbers_and_the_options():
 
 def test_auto_gives_up_a_worker_for_each_branch_where_that_would_not_fit():
     roomy, tight = (plan_call(RefinerConfig(), REFINER_GRID, [500, 500], cards(2, size)) for size in (48, 25))
-    assert (roomy.layout.batch, roomy.for_memory, tight.layout.ulysses, tight.for_memory) == (2, False, 2, True)
+    assert (roomy.layout.batch, tight.layout.ulysses) == (2, 2)
 
 
 def test_the_manual_gives_the_calculated_memory():

@@ -8,9 +8,9 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from splitreel.models.magi2.budget import refiner_footprint
 from splitreel.models.magi2.config import read_config
-from splitreel.models.magi2.costs import preview_workload, step_cost
-from splitreel.models.magi2.footprint import refiner_footprint
+from splitreel.models.magi2.costs import preview_workload
 from splitreel.models.magi2.latents import grid_of
 from splitreel.models.magi2.tokens import audio_span, image_spans, text_span
 from splitreel.models.magi2.workers import Workers
@@ -22,6 +22,7 @@ from splitreel.workers.caller import pool
 from splitreel.workers.caller.errors import WorkerError
 from splitreel.workers.worker.context import WorkerContext
 from support import rigs
+from support.magi2_dry import step_cost
 from support.magi2_tiny import VECTORS, read_vector
 from support.magi2_vectors import check_vector, run_vector
 

@@ -7,7 +7,7 @@ from splitreel.models.handle import TransformerHandle
 from splitreel.models.magi2.config import read_config
 from splitreel.models.magi2.latents import grid_of
 from splitreel.models.magi2.split import join_velocities
-from splitreel.models.magi2.window_plan import block_order
+from splitreel.models.magi2.window import block_order
 from splitreel.parallel.files import file_ref
 from splitreel.workers.caller.config import ParallelConfig
 from support.magi2_tiny import VECTORS, read_vector, write_transformers

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from splitreel.models.handle import TransformerHandle
+from splitreel.models.magi2.budget import preview_footprint
 from splitreel.models.magi2.coders import CodersRunner
-from splitreel.models.magi2.footprint import preview_footprint
 from splitreel.models.magi2.workers import Workers
 from splitreel.models.runner import TransformerRunner
 from splitreel.parallel import memory

@@ -12,10 +12,10 @@ from splitreel.models.magi2 import window as window_module
 from splitreel.models.magi2.config import Window
 from splitreel.models.magi2.refiner import Refiner
 from splitreel.models.magi2.split import run_refiner
-from splitreel.models.magi2.window import BlockWindow
-from splitreel.models.magi2.window_plan import block_order, count_pairs
+from splitreel.models.magi2.window import BlockWindow, block_order, count_pairs
 from splitreel.parallel.attention.chooser import Kernels
-from splitreel.parallel.layout import Mesh
+from splitreel.parallel.group import Group
+from splitreel.parallel.layout import Layout, Mesh
 from support.magi2_dry import Meter
 
 KERNELS = Kernels()
@@ -68,7 +68,9 @@ def test_refiner_memory_grows_linearly_to_ten_times_the_tokens(config):
     for factor in (1, 3, 10):
         video = torch.zeros(48, 8, 8, 32 * factor)
         with Meter() as meter:
-            run_refiner(model, video, torch.zeros(0, 64), [torch.zeros(9, 80)], Mesh.alone(), KERNELS)
+            run_refiner(
+                model, video, torch.zeros(0, 64), [torch.zeros(9, 80)], Mesh.of(Group.alone(), Layout()), KERNELS
+            )
         per_token.append(meter.peak / video[0].numel())
     # A boolean mask alone would add 2048 bytes a token to the first figure, and 20,480 to the last.
     assert max(per_token) <= 1.15 * per_token[0] < 6000

@@ -11,7 +11,6 @@ import pytest
 import torch
 from multihost.network import Torchrun, write_clusters
 
-from splitreel.models.diffusers_ltx.tiny import save_pipeline
 from splitreel.models.pipeline import Settings
 from splitreel.models.pipeline_folders import open_pipeline
 from splitreel.parallel.files import file_ref
@@ -21,6 +20,7 @@ from splitreel.workers.caller.errors import WorkerError
 from splitreel.workers.caller.model_handle import ModelHandle
 from support.magi2_tiny import write_magi2
 from support.processes import wait_until
+from support.tiny_pipelines import save_pipeline
 
 pytestmark = pytest.mark.multihost
 

@@ -2,7 +2,7 @@ import functools
 
 import pytest
 
-from splitreel.models.diffusers_ltx import tiny
+from support import tiny_pipelines
 from support.ltx_folders import write_lora
 
 
@@ -12,7 +12,7 @@ def ltx_folder(tmp_path_factory):
 
     @functools.cache
     def folder(family, decoder_steps=1):
-        return tiny.save_pipeline(tmp_path_factory.mktemp(family), family, decoder_steps=decoder_steps)
+        return tiny_pipelines.save_pipeline(tmp_path_factory.mktemp(family), family, decoder_steps=decoder_steps)
 
     return folder
 

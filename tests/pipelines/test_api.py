@@ -9,8 +9,8 @@ import pytest
 import torch
 
 import splitreel
-from splitreel.models.diffusers_ltx import tiny
 from splitreel.models.diffusers_ltx.vae import use_neighbourhood_kernel
+from support import tiny_pipelines
 from support.ltx_folders import load_plain, write_lora
 
 CALL = {"prompt": "A fox barks.", "width": 96, "height": 96, "num_frames": 9, "num_inference_steps": 2}
@@ -70,7 +70,7 @@ def test_a_pipeline_with_conditions_and_offloading(ltx_folder, two):
 def test_the_diffusion_decode_pipeline(ltx_folder, two):
     decoder = diffusers.LTX2VideoDiffusionDecoderModel.from_pretrained(ltx_folder("ltx-2.5") / "diffusion_decoder")
     pipe = diffusers.LTX2VideoDiffusionDecodePipeline(decoder, diffusers.FlowMatchEulerDiscreteScheduler())
-    latents = torch.randn(1, tiny.LATENT_CHANNELS, 2, 3, 3)
+    latents = torch.randn(1, tiny_pipelines.LATENT_CHANNELS, 2, 3, 3)
 
     def decode():
         return pipe(latents, torch.Generator().manual_seed(1), output_type="pt", denormalize=False).frames
@@ -111,7 +111,7 @@ def cast_by_layer(pipe):
 
 
 def build_in_memory(pipe):
-    pipe.transformer = tiny.build_transformer("ltx-video")
+    pipe.transformer = tiny_pipelines.build_transformer("ltx-video")
 
 
 def swap_the_attention(pipe):

@@ -8,13 +8,13 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from splitreel.models import pipeline_output
-from splitreel.models.diffusers_ltx import tiny
 from splitreel.models.diffusers_ltx.folder import files_to_download
 from splitreel.models.pipeline import Lora, Prompt, Settings, Video
 from splitreel.models.pipeline_folders import find_pipelines, open_pipeline
 from splitreel.models.pipeline_output import write_mp4
 from splitreel.parallel.files import file_ref
 from splitreel.workers.caller.errors import WorkerError
+from support import tiny_pipelines
 from support.ltx_folders import read_mp4
 
 WEIGHTS = "diffusion_pytorch_model.safetensors"
@@ -36,7 +36,7 @@ def edit_json(path, **changes):
 @pytest.mark.parametrize("damage", ["is missing", "is cut off"])
 def test_a_bad_shard_is_named(folder, damage):
     shutil.rmtree(folder / "transformer")
-    tiny.build_transformer("ltx-2.5").save_pretrained(folder / "transformer", max_shard_size="400KB")
+    tiny_pipelines.build_transformer("ltx-2.5").save_pretrained(folder / "transformer", max_shard_size="400KB")
     assert opened(folder).family == "LTX-2.5"
     shard = sorted((folder / "transformer").glob("*.safetensors"))[1]
     shard.unlink() if damage == "is missing" else shard.write_bytes(shard.read_bytes()[:-1])

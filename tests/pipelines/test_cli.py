@@ -14,7 +14,7 @@ import PIL.Image
 import pytest
 import torch
 
-from splitreel.cli import findings, generate
+from splitreel.cli import doctor, generate
 from splitreel.cli.main import COMMANDS, main
 from splitreel.models.diffusers_ltx import setup_check
 from splitreel.models.pipeline import Lora, Settings, Video
@@ -213,12 +213,12 @@ def test_doctor_shows_each_host_of_a_cluster_and_names_an_absent_one(splitreel, 
 def test_what_doctor_says_of_gpus(changes, fix):
     gpu = {"host": "main", "device": "cuda:0", "name": "RTX 4090"}
     pool = {"link": "nccl", "notes": {}, "bandwidth": 12e9, "host_bandwidth": None} | changes
-    problems = findings.pool_problems(pool | {"workers": [gpu, gpu | {"device": "cuda:1"} | pool.get("second", {})]})
+    problems = doctor.pool_problems(pool | {"workers": [gpu, gpu | {"device": "cuda:1"} | pool.get("second", {})]})
     assert len(problems) == bool(fix)
     assert all(any(word in problem.fix for word in fix.split("|")) for problem in problems)
 
 
 def test_doctor_compares_versions_as_numbers():
     versions = {"torch": "2.13.0+cpu", "diffusers": "0.9.0", "transformers": "5.0.0", "accelerate": "1.0", "peft": None}
-    fixes = [problem.fix for problem in findings.library_problems(versions)]
+    fixes = [problem.fix for problem in doctor.library_problems(versions)]
     assert fixes == ['Run: pip install "diffusers>=0.43"', 'Run: pip install "peft>=0.17"']

@@ -5,13 +5,14 @@ import pytest
 import torch
 from torch.overrides import TorchFunctionMode
 
-from splitreel.models.diffusers_ltx import inputs, tiny
-from splitreel.models.diffusers_ltx.split import SplitTransformer
+from splitreel.models.diffusers_ltx import inputs
+from splitreel.models.diffusers_ltx.adapter import SplitTransformer
 from splitreel.parallel.attention.chooser import Kernels
 from splitreel.parallel.attention.partial import nothing_seen
 from splitreel.parallel.attention.split import SplitAttention
 from splitreel.parallel.group import Group
 from splitreel.parallel.layout import Layout, Mesh
+from support import tiny_pipelines
 from support.allocator import CountingAllocator, LaggingLink
 from support.magi2_dry import Meter, lone_rank
 
@@ -36,7 +37,7 @@ class Fused(TorchFunctionMode):
 
 
 def released_call(from_image=False):
-    config = tiny.build_transformer("ltx-2.5").config
+    config = tiny_pipelines.build_transformer("ltx-2.5").config
     with torch.device("meta"):
         model = diffusers.LTX2VideoTransformer3DModel.from_config(config, **RELEASED).bfloat16().requires_grad_(False)
         shapes = {

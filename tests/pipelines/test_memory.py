@@ -6,13 +6,12 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from splitreel.models.diffusers_ltx import tiny
 from splitreel.models.pipeline import Lora, Settings
 from splitreel.models.pipeline_folders import open_pipeline
 from splitreel.parallel.files import file_ref
 from splitreel.workers.caller import app_hooks
 from splitreel.workers.caller.errors import WorkerError
-from support import rigs
+from support import rigs, tiny_pipelines
 
 SMALL = Settings(width=96, height=96, frames=9, steps=2)
 
@@ -43,7 +42,7 @@ def test_the_text_encoder_and_the_transformer_take_turns(ltx_folder, workers, we
 
 
 def test_auto_keeps_fewer_weights_for_a_larger_job(tmp_path, workers):
-    deep = tiny.save_pipeline(tmp_path, "ltx-2.5", tiny.Size(layers=8))
+    deep = tiny_pipelines.save_pipeline(tmp_path, "ltx-2.5", tiny_pipelines.Size(layers=8))
     with rigs.rigged(workers(2), strict=True, copies=True) as parallel_config:
         pipeline, prompt, expected = sampled(lambda family: deep, parallel_config)
         transformer = pipeline.components.transformer.handle

@@ -11,8 +11,8 @@ import torch
 from stock.inspector import mapped_share
 
 from splitreel.benchmarks.synthetic import write_checkpoint
-from splitreel.models.diffusers_ltx import tiny
 from splitreel.models.diffusers_ltx.text import load_text_pipeline
+from support import tiny_pipelines
 from support.ltx_folders import read_mp4
 from support.processes import peak_private_bytes
 
@@ -28,7 +28,7 @@ def test_a_text_encoder_stays_in_its_file(ltx_folder, family):
 def test_a_52_gb_folder_makes_a_clip_in_under_6_gb_of_private_memory(ltx_folder, tmp_path):
     """With the transformer of LTX-Video 13B, in float32."""
     folder = shutil.copytree(ltx_folder("ltx-video"), tmp_path / "model")
-    config = tiny.build_transformer("ltx-video").config
+    config = tiny_pipelines.build_transformer("ltx-video").config
     sizes = {"num_attention_heads": 32, "attention_head_dim": 128, "cross_attention_dim": 4096, "num_layers": 48}
     with torch.device("meta"):
         transformer = diffusers.LTXVideoTransformer3DModel.from_config(config, **sizes)

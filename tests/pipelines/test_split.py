@@ -8,8 +8,7 @@ import pytest
 import torch
 from diffusers.models.transformers import transformer_ltx2
 
-from splitreel.models.diffusers_ltx import tiny
-from splitreel.models.diffusers_ltx.split import SplitTransformer
+from splitreel.models.diffusers_ltx.adapter import SplitTransformer
 from splitreel.models.diffusers_ltx.transformer import RemoteTransformer
 from splitreel.models.pipeline import Lora
 from splitreel.parallel.attention.chooser import Kernels
@@ -19,6 +18,7 @@ from splitreel.parallel.group import Group
 from splitreel.parallel.layout import Layout, Mesh
 from splitreel.workers.caller import executors
 from splitreel.workers.caller.input_cache import InputCache
+from support import tiny_pipelines
 from support.ltx_folders import load_plain
 
 LAYOUTS = [
@@ -101,13 +101,13 @@ def assert_every_layout_equals_diffusers(model, handle, family, arguments):
             assert transformer.handle.executor.notes["layout"].startswith(f"{Layout.parse(layout)} on")
 
 
-@pytest.mark.parametrize("family", tiny.FAMILIES)
+@pytest.mark.parametrize("family", tiny_pipelines.FAMILIES)
 @pytest.mark.parametrize("grid", GRIDS)
 def test_any_length(plain, handle, family, grid):
     assert_every_layout_equals_diffusers(plain(family), handle, family, call(plain(family), GRIDS[grid]))
 
 
-@pytest.mark.parametrize("family", tiny.FAMILIES)
+@pytest.mark.parametrize("family", tiny_pipelines.FAMILIES)
 @pytest.mark.parametrize("kind", ["image", "coordinates"])
 def test_inputs_per_token(plain, handle, family, kind):
     assert_every_layout_equals_diffusers(plain(family), handle, family, call(plain(family), kind=kind, batch=3))

@@ -9,11 +9,11 @@ import torch
 from diffusers.pipelines.ltx2.utils import DISTILLED_SIGMA_VALUES, STAGE_2_DISTILLED_SIGMA_VALUES
 from safetensors.torch import load_file, save_file
 
-from splitreel.models.diffusers_ltx import tiny
 from splitreel.models.pipeline import Lora, Settings
 from splitreel.models.pipeline_folders import open_pipeline
 from splitreel.parallel.files import file_ref
 from splitreel.workers.caller.errors import WorkerError
+from support import tiny_pipelines
 from support.ltx_folders import load_plain, write_lora
 
 TEXT, NEGATIVE = "A fox barks.", "blur"
@@ -61,7 +61,7 @@ def encoded(ltx_folder, workers):
     return pair
 
 
-@pytest.mark.parametrize("family", tiny.FAMILIES)
+@pytest.mark.parametrize("family", tiny_pipelines.FAMILIES)
 @pytest.mark.parametrize("from_image", [False, True], ids=["text", "image"])
 def test_equals_diffusers_on_one_to_four_workers(ltx_folder, encoded, family, from_image):
     image = {"image": PIL.Image.fromarray(PIXELS.numpy())} if from_image else {}

@@ -3,12 +3,15 @@
 import math
 import weakref
 from collections import Counter
+from types import SimpleNamespace
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from splitreel.models.magi2.costs import expert_bytes
 from splitreel.parallel.group import Group
+from splitreel.parallel.planner import Topology, estimate
 
 
 class Meter(TorchDispatchMode):
@@ -64,3 +67,13 @@ class _NoLink:
 def lone_rank(size, device, rank=0):
     """A group whose messages are counted and go nowhere."""
     return Group(_NoLink(), range(size), rank, torch.device(device))
+
+
+def step_cost(work, layout, experts=None):
+    """What the planner expects of one call: all ranks' operations, and one rank's bytes. `experts` is their config."""
+    scores = 4 * (work.keys or work.tokens) * work.heads * work.head_dim
+    return SimpleNamespace(
+        flops=work.blocks * work.batch * work.tokens * (work.token_flops + scores),
+        attention_bytes=estimate(layout, work, Topology(1.0, 1.0, 0.0, ("",) * layout.workers)).bytes_sent,
+        expert_bytes=expert_bytes(experts, work, layout.workers) if experts else 0.0,
+    )

@@ -8,9 +8,13 @@ from comfy.ldm.lightricks.latent_upsampler import LatentUpsampler
 from comfy.ldm.lightricks.vae.audio_vae import AudioVAE
 from comfy.quant_ops import QuantizedTensor
 
-from splitreel.benchmarks.ltx_files import PREFIX, VAE_CONFIGS, save, video_vae, weights_of, write_video_vae
+from splitreel.benchmarks import ltx_files
+from splitreel.benchmarks.ltx_files import PREFIX, save, video_vae, weights_of, write_video_vae
 from splitreel.models.comfyui import ltx_tiny
 
+_VAE_2_0 = {name: value for name, value in ltx_files.VAE_CONFIGS["2.3"].items() if name != "spatial_padding_mode"}
+_VAE_2_0["decoder_blocks"] = ltx_files.stages(*[("compress_all", {"residual": True, "multiplier": 2})] * 3)
+VAE_CONFIGS = ltx_files.VAE_CONFIGS | {"video": _VAE_2_0 | {"timestep_conditioning": True}, "2.0": _VAE_2_0}
 _SPECTROGRAM_NETWORK = {
     "double_z": True,
     "mel_bins": 64,
@@ -66,7 +70,7 @@ def write_all(models):
     config = {"transformer": ltx_tiny.CONFIGS["2.5"] | {"num_layers": 10}}
     save(models / "diffusion_models/tiny-ltx-2.5-deep.safetensors", weights, config)
     save(models / "diffusion_models/tiny-ltx-2.5-deep-int8.safetensors", _quantised(weights, int8=True), config)
-    write_video_vae(models / "vae/tiny-ltx-2.5-video-vae.safetensors", "2.5")
+    write_video_vae(models / "vae/tiny-ltx-2.5-video-vae.safetensors", "2.5", VAE_CONFIGS["2.5"])
     save(models / "vae/tiny-ltx-2.5-audio-vae.safetensors", audio, _AUDIO)
 
     sizes = {"in_channels": 128, "mid_channels": 32, "num_blocks_per_stage": 1, "dims": 3, "spatial_upsample": True}

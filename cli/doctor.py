@@ -1,4 +1,4 @@
-"""`splitreel doctor`: what this machine offers, and a fix for each thing that is wrong with it."""
+"""`splitreel doctor`: what this machine offers, and a fix for each fault."""
 
 from __future__ import annotations
 

@@ -12,7 +12,7 @@ import torch
 
 from ..workers.caller.clusters import DEFAULT_PORT
 from ..workers.caller.devices import parse_devices
-from ..workers.worker.lifeline import end_with
+from ..workers.worker.boot import end_with
 from ..workers.worker.remote import Seat, serve_remotely
 
 

@@ -15,7 +15,6 @@ def _main() -> None:
     import importlib.util
     import json
     import signal
-    import threading
 
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl+C is for the caller, which cancels the job
     settings = json.loads(sys.stdin.buffer.readline())
@@ -24,12 +23,18 @@ def _main() -> None:
     assert spec is not None and spec.loader is not None
     sys.modules["splitreel"] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(sys.modules["splitreel"])
-    threading.Thread(target=_end_with, args=(settings.pop("parent"),), name="splitreel-lifeline", daemon=True).start()
+    end_with(settings.pop("parent"))
     importlib.import_module("splitreel.workers.worker.loop").serve_locally(**settings)
 
 
-def _end_with(parent_id: int) -> None:
-    """End once the caller is gone. It polls: Linux's parent-death signal fires when the starting *thread* ends."""
+def end_with(parent_id: int) -> None:
+    import threading
+
+    threading.Thread(target=_poll, args=(parent_id,), name="lifeline", daemon=True).start()
+
+
+def _poll(parent_id: int) -> None:
+    """Linux's parent-death signal would fire as soon as the starting *thread* ends."""
     import time
 
     import psutil

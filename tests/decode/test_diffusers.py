@@ -1,6 +1,5 @@
 """diffusers' three LTX decoders on the workers, against the same models in this process."""
 
-import dataclasses
 import logging
 
 import diffusers
@@ -9,7 +8,7 @@ import torch
 
 from splitreel.models.diffusers_ltx import decode as decode_module
 from splitreel.models.diffusers_ltx.decode import decode_on_workers
-from splitreel.models.diffusers_ltx.vae import Decoder, use_neighbourhood_kernel
+from splitreel.models.diffusers_ltx.vae import use_neighbourhood_kernel
 from splitreel.parallel.decode.halo import DoesNotFit
 from splitreel.parallel.files import file_ref
 from splitreel.parallel.planner import Topology
@@ -255,31 +254,10 @@ def test_another_model_is_refused_by_name(workers):
         decode_on_workers(torch.nn.Linear(1, 1), workers(1))
 
 
-class Cramped(Decoder):
-    """The allocator of rank 1 fails in the last layer if that is given more than `limit` values.
-
-    The ranks believe their link to have the given `bandwidth`.
-    """
-
-    def __init__(self, ctx, source):
-        super().__init__(ctx, source)
-
-        def allocate(module, arguments):
-            if ctx.group.rank == 1 and arguments[0].numel() > source["limit"]:
-                torch.empty(2**60, dtype=torch.uint8, device=ctx.device)
-
-        self.decoder.conv_out.register_forward_pre_hook(allocate)
-        self._bandwidth = source["bandwidth"]
-
-    def decode(self, ctx, **arguments):
-        ctx.topology = dataclasses.replace(ctx.topology, bandwidth=self._bandwidth)
-        super().decode(ctx, **arguments)
-
-
 def cramp(monkeypatch, limit, bandwidth=1e9):
     def handle(parallel_config, factory, source, size):
         source = source | {"limit": limit, "bandwidth": bandwidth}
-        return ModelHandle(parallel_config, "tests.decode.test_diffusers:Cramped", source, size)
+        return ModelHandle(parallel_config, "tests.decode.cramped:Cramped", source, size)
 
     monkeypatch.setattr(decode_module, "ModelHandle", handle)
 

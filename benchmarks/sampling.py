@@ -40,5 +40,5 @@ def run(settings: Settings) -> list[Row]:
         sample = partial(ltx_sampling.sample, size=size, cfg=cfg, steps=steps)
         contenders = [Contender(label, partial(sample, launch_model(stock, p)), p) for label, p in configs.items()]
         baseline = Contender("stock ComfyUI", partial(sample, stock))
-        rows += race(settings, job, baseline, *contenders, short=steps > 2)
+        rows += race(settings, job, baseline, *contenders, short=name == "short")
     return rows

@@ -3,12 +3,17 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Collection, Iterator
+import sys
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from types import FunctionType
+from itertools import chain
+from types import FunctionType, ModuleType
+from weakref import WeakKeyDictionary
 
 from torch import nn
+
+_methods_by_class: WeakKeyDictionary[type, frozenset[str]] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -25,6 +30,8 @@ def find_changes(root: nn.Module, name: str, stock: Collection[str]) -> Iterator
     """Hooks, foreign classes and replaced methods in `root`. `stock` names the packages that it was built from."""
     seen: set[type] = set()
     for path, module in root.named_modules(prefix=name):
+        if is_compiled(module):  # it computes what the module inside it does, and that comes next
+            continue
         for hook in (*module._forward_pre_hooks.values(), *module._forward_hooks.values()):
             yield Change(f"a hook on {path}", path, hook)
         yield from replaced_methods(module, path)
@@ -35,13 +42,50 @@ def find_changes(root: nn.Module, name: str, stock: Collection[str]) -> Iterator
                 seen.add(each)
 
 
+class Watch:
+    """`find_changes` before every call. A search takes too long for that, so it is repeated only if something moved.
+
+    It also covers the functions of the files that define `root`'s classes, and of the `helpers` that those call.
+    """
+
+    def __init__(self, root: nn.Module, name: str, stock: Collection[str], helpers: Sequence[ModuleType] = ()) -> None:
+        self._root, self._name, self._stock, self._helpers = root, name, stock, helpers
+        self._seen: list[object] | None = None
+
+    def changes(self) -> list[Change]:
+        return self._changes if self._seen is not None and self._glance() == self._seen else self.search()
+
+    def search(self) -> list[Change]:
+        modules = self._modules = list(self._root.modules())
+        classes = {each for kind in set(map(type, modules)) for each in kind.__mro__[:-1]}
+        homes = {kind.__module__ for kind in classes if kind.__module__.partition(".")[0] != "torch"}
+        files = [*self._helpers, *(sys.modules[home] for home in homes if home.partition(".")[0] in self._stock)]
+        self._changes: list[Change] = [*find_changes(self._root, self._name, self._stock)]
+        self._changes += [change for file in files for change in _replaced_functions(file, self._stock)]
+        # A new method or hook lengthens one of these, and a replaced child or function shows among the identities.
+        self._sized = [part for each in modules for part in (vars(each), each._forward_pre_hooks, each._forward_hooks)]
+        self._tables = [each._modules for each in modules if each._modules] + [*map(vars, [*classes, *files])]
+        self._tables += [vars(each) for each in modules if vars(each).keys() & _method_names(type(each))]
+        self._seen = self._glance()
+        return self._changes
+
+    def _glance(self) -> list[object]:
+        entries = chain.from_iterable(table.values() for table in self._tables)
+        return [*map(type, self._modules), *map(len, self._sized), *map(id, entries)]
+
+
+def is_compiled(module: object) -> bool:
+    """Whether `module` is torch.compile's shell around another."""
+    return type(module).__name__ == "OptimizedModule" and type(module).__module__.startswith("torch.")
+
+
 def replaced_methods(owner: object, path: str) -> Iterator[Change]:
     """Methods of `owner`'s class that the instance hides. One that was merely put back is no change."""
-    for name, value in vars(owner).items():
-        if callable(value) and inspect.isfunction(original := getattr(type(owner), name, None)):
-            is_own = getattr(value, "__func__", None) is original and getattr(value, "__self__", None) is owner
-            if not is_own:
-                yield Change(f"a replaced {path}.{name}", f"{path}.{name}", value)
+    for name in sorted(vars(owner).keys() & _method_names(type(owner))):
+        value, original = vars(owner)[name], getattr(type(owner), name)
+        is_own = getattr(value, "__func__", None) is original and getattr(value, "__self__", None) is owner
+        if callable(value) and not is_own:
+            yield Change(f"a replaced {path}.{name}", f"{path}.{name}", value)
 
 
 def name_of(code: object) -> str:
@@ -65,3 +109,19 @@ def _class_changes(kind: type, path: str, stock: Collection[str]) -> Iterator[Ch
             function = function_in(value) if not name.startswith("__") else None
             if function and function.__globals__["__name__"].partition(".")[0] not in (*stock, "contextlib"):
                 yield Change(f"a replaced {kind.__name__}.{name}", f"{path}.{name}", function)
+
+
+def _method_names(kind: type) -> frozenset[str]:
+    if kind not in _methods_by_class:
+        _methods_by_class[kind] = frozenset(name for name in dir(kind) if inspect.isfunction(getattr(kind, name, None)))
+    return _methods_by_class[kind]
+
+
+def _replaced_functions(file: ModuleType, stock: Collection[str]) -> Iterator[Change]:
+    """Functions in `file` that come neither from its own packages nor from an installed library."""
+    for name, value in vars(file).items():
+        function = function_in(value) if isinstance(value, (FunctionType, partial)) else None
+        package = function.__globals__.get("__name__", "").partition(".")[0] if function else ""
+        is_known = package in stock or package in sys.stdlib_module_names
+        if function and not is_known and "-packages" not in function.__code__.co_filename:
+            yield Change(f"a replaced {file.__name__}.{name}", f"{file.__name__}.{name}", function)

@@ -11,6 +11,7 @@ from ..parallel.attention.chooser import KERNEL_NAMES
 from ..parallel.layout import LAYOUT_NAMES
 from ..parallel.weights.budget import WEIGHT_MODES
 from ..workers.caller.config import ParallelConfig
+from .fallback import FALLBACK_MODES, Fallback
 from .summary import watch_prompts
 
 _PIPELINE = io.Custom("SPLITREEL_PIPELINE")
@@ -31,9 +32,7 @@ class SplitreelLauncher(io.ComfyNode):
             description="Runs an LTX model, or a Splitreel pipeline, on all of your GPUs. The video stays the same.",
             search_aliases=["multi gpu", "multigpu", "parallel", "sequence parallel", "distributed", "workers", "ltx"],
             inputs=[
-                io.MatchType.Input(
-                    "model", model, tooltip="An LTX model from a stock loader, or a Splitreel pipeline."
-                ),
+                io.MatchType.Input("model", model, tooltip="An LTX model, or a Splitreel pipeline."),
                 io.Vae.Input("vae", optional=True, tooltip="The video VAE, to decode on the workers too."),
                 io.String.Input(
                     "devices",
@@ -52,11 +51,20 @@ class SplitreelLauncher(io.ComfyNode):
                     "How the workers divide each step. auto chooses from the video's size and the measured link.",
                 ),
                 choice("kernel", KERNEL_NAMES, "The attention kernel. auto follows ComfyUI's choice where it can."),
+                io.Combo.Input(
+                    "fallback",
+                    list(FALLBACK_MODES),
+                    default="unsplit",
+                    optional=True,
+                    tooltip="For what cannot be split, such as another pack's patch. unsplit: run it on one device, "
+                    "and say why. error: stop.",
+                ),
             ],
             outputs=[
                 io.MatchType.Output(model, display_name="model", tooltip="Use it wherever the loader's model went."),
                 io.Vae.Output(display_name="vae", tooltip="Use it wherever the loader's video VAE went."),
             ],
+            hidden=[io.Hidden.unique_id],
         )
 
     @classmethod
@@ -76,6 +84,7 @@ class SplitreelLauncher(io.ComfyNode):
         weights: str = "auto",
         layout: str = "auto",
         kernel: str = "auto",
+        fallback: str = "unsplit",
     ) -> io.NodeOutput:
         parallel_config = ParallelConfig(devices, weights, layout, kernel)
         watch_prompts()
@@ -84,5 +93,6 @@ class SplitreelLauncher(io.ComfyNode):
             from .vae_proxy import launch_vae
         except (ImportError, AttributeError) as error:  # imported late, so that the node exists to say so
             raise interface_changed(str(error)) from error
-        launched = model.on(parallel_config) if hasattr(model, "on") else launch_model(model, parallel_config)
-        return io.NodeOutput(launched, None if vae is None else launch_vae(vae, parallel_config))
+        policy = Fallback(fallback, cls.hidden.unique_id)
+        launched = model.on(parallel_config) if hasattr(model, "on") else launch_model(model, parallel_config, policy)
+        return io.NodeOutput(launched, None if vae is None else launch_vae(vae, parallel_config, policy))

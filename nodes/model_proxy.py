@@ -2,165 +2,197 @@
 
 from __future__ import annotations
 
-import inspect
 import uuid
-import weakref
+from collections.abc import Iterator
 from typing import Any
 
-import comfy.model_management
 import comfy.model_patcher
 import torch
+from comfy.patcher_extension import WrappersMP
 
-from ..models.comfyui import loaders, loras
 from ..models.comfyui.adapter import ComfyModel
 from ..models.comfyui.host import interface_changed
-from ..models.handle import TransformerHandle
-from ..parallel.layout import Layout
-from ..parallel.packet import map_leaves
+from ..models.guard import is_compiled, replaced_methods
+from ..parallel.hooks import replaced
+from ..workers.caller import executors
 from ..workers.caller.config import ParallelConfig
-from ..workers.caller.input_cache import Reused
-from . import refusals
+from . import causes
+from .causes import NETWORK_PREFIX
+from .culprits import Cause
+from .fallback import Fallback
+from .model_link import ModelLink, network_of
+from .sources import find_source
 
-_RUNNER = "models.comfyui.runner:ComfyRunner"
-_ADAPTER = "models.comfyui.adapter:ComfyAdapter"
-_CHANGING = ("x", "timestep", "transformer_options")  # the other arguments of a network tend to repeat
 
-
-def launch_model(model: Any, parallel_config: ParallelConfig) -> RemotePatcher:
-    """A clone of the patcher `model`, with its LoRAs and options, whose network lives on workers."""
-    base = getattr(model, "model", None)
-    network: Any = getattr(base, "diffusion_model", None)
-    if isinstance(network, _RemoteNetwork):  # a second launcher takes over from the first
-        link = network.link
-        stock, origin = link.stock, link.origin
+def launch_model(model: Any, parallel_config: ParallelConfig, fallback: Fallback | None = None) -> Any:
+    """A clone of the patcher `model`, with its LoRAs and options, whose network runs on workers wherever it can."""
+    fallback = fallback or Fallback()
+    if isinstance(model, RemotePatcher):  # a second launcher takes over from the first
+        link = ModelLink(model.link.stock, model.link.source, parallel_config, fallback)
     else:
+        network = network_of(model)
         if ComfyModel.of(network) is None:
-            name = type(model if base is None else base).__name__
-            raise ValueError(f"The launcher runs LTX models, and this is {name}. Bypass the launcher for this model.")
-        stock, origin = model, loaders.describe(model, "model", network.dtype)
-        refusals.check_network(network, model.object_patches_backup)
-    refusals.check_patcher(model)
-    refusals.plain_options(model.model_options.get("transformer_options", {}))
-    loras.check_can_cross(model.patches)
+            what = f"a {type(model.model).__name__} model, which is not LTX"
+            return _unsplit(model, [Cause(what, fix="Bypass the launcher for it", loader_of="model")], fallback)
+        source = find_source(model, network, network.dtype, "model", fallback.launcher_id)
+        if isinstance(source, Cause):
+            return _unsplit(model, [source, *causes.in_patcher(model)], fallback)
+        link = ModelLink(model, source, parallel_config, fallback)
+        if found := list(_bound_to_base(model)):
+            return _unsplit(model, [*found, *link.standing_causes(model)], fallback)
+    if fallback.mode == "error" and (found := link.standing_causes(model)):
+        fallback.stop_if_asked("Sampling", found)
     try:
-        hollow = _hollow_base(base)
-        hollow.diffusion_model = _RemoteNetwork.standing_for(_Link(stock, origin, parallel_config))
-        launched = model.clone(disable_dynamic=True, model_override=(hollow, ({}, {}, {}, set())))
+        launched = model.clone(disable_dynamic=True, model_override=(_hollow_base(link), ({}, {}, {}, set())))
     except (TypeError, AttributeError, IndexError) as error:
         raise interface_changed(f"{type(error).__name__}: {error}") from error
     launched.__class__ = RemotePatcher
     # ComfyUI must never take this for the model that it came from, nor reload it from the file.
     launched.parent = launched.cached_patcher_init = None
-    launched.clone_base_uuid = uuid.uuid4()
+    launched.clone_base_uuid, launched.hook_backup = uuid.uuid4(), {}
     return launched
+
+
+def _bound_to_base(model: Any) -> Iterator[Cause]:
+    """Changes that reach the network through the model's own BaseModel, and so would go past the launched one."""
+    yield from causes.in_changes(
+        replaced_methods(model.model, "model"), {f"model.{k}" for k in model.object_patches_backup}
+    )
+    for key, value in model.object_patches.items():
+        is_method = "." not in key and callable(value) and not isinstance(value, torch.nn.Module)
+        if is_method or key == "diffusion_model":
+            yield Cause(f'the object patch "{key}"', value)
+    if model.get_additional_models_with_key("multigpu"):
+        yield Cause("ComfyUI's own multi-GPU split", fix="The launcher splits guidance too, so remove that node")
+
+
+def _unsplit(model: Any, found: list[Cause], fallback: Fallback) -> Any:
+    """`model` as it is, but for a notice each time that it samples: the launcher itself does not run once cached."""
+    fallback.stop_if_asked("Sampling", found)
+
+    def announce(sample: Any, *args: Any, **kwargs: Any) -> Any:
+        fallback.report("Sampling", found)
+        executors.release_models()
+        return sample(*args, **kwargs)
+
+    clone = model.clone()
+    clone.remove_wrappers_with_key(WrappersMP.OUTER_SAMPLE, "splitreel")
+    clone.add_wrapper_with_key(WrappersMP.OUTER_SAMPLE, "splitreel", announce)
+    return clone
 
 
 class RemotePatcher(comfy.model_patcher.ModelPatcher):
     """Collects patches like any patcher, but applies none of those that touch the network."""
 
     @property
-    def launched_from(self) -> Any:
-        """The patcher that went into the first launcher."""
-        return self.model.diffusion_model.link.stock
+    def link(self) -> ModelLink:
+        link: ModelLink = self.model.splitreel_link
+        return link
 
     def model_size(self) -> int:
         return 0
 
     def partially_load(self, *args: Any, **kwargs: Any) -> Any:
         """Become the patcher whose patches the next calls use. ComfyUI calls this just before sampling."""
-        refusals.check_patcher(self)
-        refusals.check_layer_attention(self.model.diffusion_model.link.network, self.model_options)
-        self.model.diffusion_model.link.patcher = weakref.ref(self)
+        if self.link.is_loading:  # loading again in mid-run would drop its hooks
+            return 0
+        self.link.use(self)
         return super().partially_load(*args, **kwargs)
 
+    def pre_run(self) -> None:
+        super().pre_run()
+        self.link.runs_split()
+
+    def cleanup(self) -> None:
+        super().cleanup()
+        self.link.finish()
+
+    def patch_model(self, *args: Any, **kwargs: Any) -> Any:
+        outer = {key: value for key, value in self.object_patches.items() if not key.startswith(NETWORK_PREFIX)}
+        with replaced(self, "object_patches", outer):
+            return super().patch_model(*args, **kwargs)
+
+    def get_model_object(self, name: str) -> Any:
+        """Only the stock patcher knows what other branches have patched in the network."""
+        if name.startswith(NETWORK_PREFIX) and name not in self.object_patches:
+            return self.link.stock_patcher(self).get_model_object(name)
+        return super().get_model_object(name)
+
+    def inject_model(self) -> None:
+        """Injections act on the network, so they are for the stock patcher that runs it unsplit."""
+
     def patch_hooks(self, hooks: Any) -> None:
-        if hooks is not None and self.get_combined_hook_patches(hooks=hooks):
-            raise refusals.cannot_cross("A LoRA hook on the conditioning", "Apply it with Load LoRA instead")
         self.current_hooks = hooks
+        self.link.hooks_changed()
 
-    def model_state_dict_for_saving(self, *args: Any, **kwargs: Any) -> Any:
-        raise ValueError("A launched model has no weights to save. Connect the saving node before the launcher.")
+    def get_key_patches(self, *args: Any, **kwargs: Any) -> Any:
+        return self.link.stock_patcher(self).get_key_patches(*args, **kwargs)
 
-
-class _Link:
-    """What a proxy knows: the real network (for its sizes and key names), the workers, and the patcher in use."""
-
-    def __init__(self, stock: Any, origin: loaders.Origin, parallel_config: ParallelConfig) -> None:
-        self.stock, self.origin = stock, origin
-        network = self.network = stock.model.diffusion_model
-        self.patched_by_others = stock.object_patches_backup
-        self.handle = TransformerHandle(parallel_config, _ADAPTER, origin, stock.model_size(), _RUNNER)
-        model = ComfyModel.of(network)
-        assert model is not None
-        self.model, self.signature = model, inspect.signature(network._forward)
-        self.patcher: Any = lambda: None
-        self._loras: dict[str, Any] = {"lora_version": object()}
-
-    def loras(self) -> dict[str, Any]:
-        """The arguments that give a call the weight patches of the patcher in use."""
-        patcher = self.patcher()
-        if patcher is None:
-            raise ValueError("A node called the model without loading it through ComfyUI. Wire it before the launcher.")
-        plain = not patcher.patches and not patcher.force_cast_weights
-        version = None if plain else f"{patcher.patches_uuid} {patcher.force_cast_weights}"
-        if version != self._loras["lora_version"]:
-            sent = loras.for_sending(patcher.patches, patcher.force_cast_weights, str(version))
-            self._loras = {"loras": sent, "lora_version": version}
-        return self._loras
+    def state_dict_for_saving(self, *args: Any, **kwargs: Any) -> Any:
+        stock = self.link.stock_patcher(self)
+        self.link.load_here(stock, 0)
+        return stock.state_dict_for_saving(*args, **kwargs)
 
 
-class _RemoteNetwork(torch.nn.Module):
-    """Mixed into the network's own class, so that its `forward` still runs whole-model wrappers such as EasyCache."""
+def _hollow_base(link: ModelLink) -> Any:
+    """A BaseModel like the stock one. Its network is no submodule, so ComfyUI finds nothing in it to load."""
+    base, proxy = link.stock.model, _network_proxy(link)
 
-    link: _Link
+    class Hollow(type(base)):  # type: ignore[misc]
+        splitreel_link = link
 
-    @classmethod
-    def standing_for(cls, link: _Link) -> _RemoteNetwork:
-        real = type(link.network)
-        methods = {"preprocess_text_embeds": cls._read_text} if hasattr(real, "preprocess_text_embeds") else {}
-        proxy: _RemoteNetwork = object.__new__(type(real.__name__, (cls, real), methods))
-        torch.nn.Module.__init__(proxy)
-        proxy.link = link
-        return proxy
+        def __setattr__(self, name: str, value: Any) -> None:
+            if name != "diffusion_model":
+                super().__setattr__(name, value)
+            elif value is proxy or (is_compiled(value) and any(value._orig_mod is n for n in (proxy, link.network))):
+                self.__dict__[name] = proxy  # the workers' blocks are not compiled, which changes no video
+            else:
+                self.__dict__[name] = value
+                link.add_cause(Cause(f"a {type(value).__name__} in place of the network", value))
 
-    def __getattr__(self, name: str) -> Any:
-        if name == "link" or name.startswith("__"):
-            raise AttributeError(name)
-        return getattr(self.link.network, name)
+        def memory_required(self, *args: Any, **kwargs: Any) -> Any:
+            return base.memory_required(*args, **kwargs) if link.is_unsplit else 0
 
-    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
-        """LoRA loaders match their keys against this."""
-        return self.link.network.state_dict(*args, **kwargs)
+        def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+            """LoRA loaders match their keys against this."""
+            return super().state_dict(*args, **kwargs) | link.network.state_dict(prefix=NETWORK_PREFIX)
 
-    @torch.compiler.disable
-    def _forward(self, *args: Any, **kwargs: Any) -> Any:
-        link = self.link
-        arguments = dict(link.signature.bind(*args, **kwargs).arguments)
-        arguments.update(arguments.pop("kwargs", {}))
-        arguments["transformer_options"], backend = refusals.plain_options(arguments.get("transformer_options") or {})
-        refusals.check_inputs(arguments)
-        arguments = link.model.for_sending(arguments)
-        sent = {name: value if name in _CHANGING else map_leaves(value, _reused) for name, value in arguments.items()}
-        working = link.model.activation_bytes(arguments, Layout())  # one worker may get all the work
-        shards = link.handle.forward({"arguments": sent, "backend": backend}, working, **link.loras())
-        return link.model.merge(shards, arguments)
-
-    def _read_text(self, context: torch.Tensor, **options: Any) -> torch.Tensor:
-        # A layer of a text connector, with room to patch it.
-        room = 8 * comfy.model_management.module_size(self.link.model.widest_layer)
-        arguments = {"context": Reused(context), "options": options, "working_bytes": room, **self.link.loras()}
-        return self.link.handle.call("read_text", arguments, working_bytes=room)[0].to(context.device)
-
-
-def _reused(leaf: object) -> object:
-    return Reused(leaf) if isinstance(leaf, torch.Tensor) else leaf
-
-
-def _hollow_base(base: Any) -> Any:
-    """A BaseModel like `base`, with no network."""
+    Hollow.__name__ = Hollow.__qualname__ = type(base).__name__
     config = object.__new__(type(base.model_config))  # copy.copy of one recurses without end
     vars(config).update(vars(base.model_config))
     config.unet_config = {**config.unet_config, "disable_unet_model_creation": True}
-    hollow = type(base)(config, model_type=base.model_type, device=torch.device("cpu"))
-    hollow.memory_required = lambda *args, **kwargs: 0
+    hollow = Hollow(config, model_type=base.model_type, device=torch.device("cpu"))
+    hollow.diffusion_model = proxy
     return hollow
+
+
+def _network_proxy(link: ModelLink) -> Any:
+    """The real network in all but being called. Whatever a node reads or changes, it reads or changes there."""
+    network, entries = link.network, {"forward": link.forward, "preprocess_text_embeds": link.read_text}
+
+    class ProxyType(type):
+        def __getattr__(cls, name: str) -> Any:
+            return getattr(type(network), name)
+
+        def __setattr__(cls, name: str, value: Any) -> None:
+            setattr(type(network), name, value)
+
+    def get(_: object, name: str) -> Any:
+        if name == "__call__":
+            return link.call
+        value = getattr(network, name)
+        return entries[name] if name in entries and name not in vars(network) else value
+
+    def put(_: object, name: str, value: Any) -> None:
+        if name in entries and value == entries[name]:  # a node puts back what it took
+            vars(network).pop(name, None)
+        else:
+            setattr(network, name, value)
+
+    methods = {
+        "__getattribute__": get,
+        "__setattr__": put,
+        "__delattr__": lambda _, name: delattr(network, name),
+        "__call__": lambda _, *args, **kwargs: link.call(*args, **kwargs),
+    }
+    return ProxyType(type(network).__name__, (), methods)()

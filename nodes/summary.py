@@ -16,9 +16,11 @@ from server import PromptServer
 
 from ..workers.caller import executors
 from ..workers.caller.config import DeviceSet, ParallelConfig
+from .fallback import notices_of
 
 logger = logging.getLogger("splitreel")
 
+_NO_WORK = "No work reached the workers in this run"
 _GROWING = ("calls", "seconds", "wait_seconds", "last_error_at")
 
 
@@ -33,7 +35,7 @@ def _line(run: dict[str, Any]) -> str:
     if run["last_error_at"] > 0:
         return "The workers met an error; see the Splitreel panel"
     if not run["calls"]:
-        return "No work reached the workers in this run"
+        return _NO_WORK
     if not run["workers"]:
         return "The workers were stopped during this run"
     size = len(run["workers"])
@@ -73,7 +75,9 @@ class _Summaries(Caching.CacheProvider):
         }
         for _, running_id, prompt, extra, *_ in server.prompt_queue.get_current_queue_volatile()[0]:
             lines = _lines(prompt, runs) if running_id == prompt_id else {}
-            for line in dict.fromkeys(lines.values()):
+            for line in dict.fromkeys(
+                text.rpartition("\n")[2] for text in lines.values()
+            ):  # notices are logged at once
                 logger.info("Splitreel: %s", line.replace(" ·", ","))  # not every console has the dot
             if lines and server.client_id is not None:
                 workflow = (extra.get("extra_pnginfo") or {}).get("workflow") or {}
@@ -90,9 +94,13 @@ def _lines(prompt: dict[str, Any], runs: dict[DeviceSet, dict[str, Any]]) -> dic
     lines = {}
     for node_id, node in prompt.items():
         devices = node["inputs"].get("devices")
-        if node["class_type"] == "SplitreelLauncher" and (run := _run_on(devices, runs)):
+        if node["class_type"] != "SplitreelLauncher":
+            continue
+        if run := _run_on(devices, runs):
             notice = ParallelConfig(devices).notice() if isinstance(devices, str) else run["notes"].get("devices")
-            lines[node_id] = "\n".join(filter(None, [notice, _line(run)]))
+            lines[node_id] = "\n".join(filter(None, [notice, *notices_of(node_id), _line(run)]))
+        elif notices := notices_of(node_id):
+            lines[node_id] = "\n".join([*notices, _NO_WORK])
     return lines
 
 

@@ -17,25 +17,29 @@ import comfy.sd
 import comfy.utils
 import torch
 
-from ..models.comfyui import host, loaders, vae_plan
+from ..models.comfyui import host, vae_plan
 from ..models.comfyui.vae import is_diffusion, layers_of
 from ..models.decode.driver import Decode, decode, require_latent
 from ..models.decode.fallback import OVERLAP, Tiling, decode_whole
-from ..models.guard import find_changes, replaced_methods
+from ..models.guard import Watch, replaced_methods
 from ..parallel.decode.schedule import Footprint
 from ..workers.caller.config import ParallelConfig
 from ..workers.caller.model_handle import ModelHandle
-from .refusals import STOCK_PACKAGES
+from .causes import STOCK_PACKAGES, in_changes
+from .culprits import Cause
+from .fallback import Fallback
+from .sources import Source, find_source
 
 logger = logging.getLogger("splitreel")
 
+_RUNNER = "models.comfyui.vae:Decoder"
 _SERVED = {"VideoVAE", "CausalDiffusionVAE"}
 _TOO_LIGHT = {"AudioVAE": "an audio VAE", "TAEHV": "a tiny preview VAE"}
-_BYPASS = "Connect it straight to the nodes that use it, and leave the launcher's vae input empty."
 
 
-def launch_vae(vae: Any, parallel_config: ParallelConfig) -> Any:
-    """`vae` with its decoder on the workers. Nothing starts or loads before the first decode."""
+def launch_vae(vae: Any, parallel_config: ParallelConfig, fallback: Fallback | None = None) -> Any:
+    """`vae` with its decoder on the workers wherever it can be. Nothing starts or loads before the first decode."""
+    fallback = fallback or Fallback()
     vae.throw_exception_if_invalid()
     model = vae.first_stage_model
     kind = type(model).__name__
@@ -43,23 +47,73 @@ def launch_vae(vae: Any, parallel_config: ParallelConfig) -> Any:
         logger.info("Splitreel: the launcher's vae is %s, which stays in ComfyUI's process.", _TOO_LIGHT[kind])
         return vae
     if kind not in _SERVED or not type(model).__module__.startswith("comfy.ldm.lightricks."):
-        raise ValueError(f"The launcher's vae is a {kind}, not an LTX video VAE. {_BYPASS}")
+        fix = "Leave the launcher's vae input empty"
+        return _unsplit(vae, [Cause(f"a {kind}, which is not an LTX video VAE", fix=fix, loader_of="vae")], fallback)
     if any(getattr(block, "inject_noise", False) for block in model.decoder.modules()):
         logger.warning(
             "Splitreel: this VAE (LTX-Video 0.9.1) draws noise inside its layers, in an order that depends on the "
             "GPU's memory. It decodes in ComfyUI's process, so that the video stays the same."
         )
         return vae
-    _refuse_changes(vae)
-    origin = loaders.describe(vae.patcher, "VAE", vae.vae_dtype)
+    if getattr(vae, "handles_tiling", False) or not hasattr(vae, "decode_tiled_3d"):
+        raise host.interface_changed("the LTX VAE tiles in another way")
+    source = getattr(vae, "source", None) if isinstance(vae, LaunchedVAE) else None
+    source = source or find_source(vae.patcher, model, vae.vae_dtype, "vae", fallback.launcher_id)
+    if isinstance(source, Cause):
+        return _unsplit(vae, [source], fallback)
+    if found := list(_own_changes(vae)):  # they are bound to `vae` itself, and would not follow into a copy
+        return _unsplit(vae, found, fallback)
     launched: Any = object.__new__(LaunchedVAE)
     vars(launched).update(vars(vae))
-    launched.handle = ModelHandle(parallel_config, "models.comfyui.vae:Decoder", origin, vae.model_size())
+    launched.source, launched.fallback, launched.loaded_dtype = source, fallback, vae.vae_dtype
+    launched.handle = ModelHandle(parallel_config, _RUNNER, source.origin | {"dtype": vae.vae_dtype}, vae.model_size())
+    if fallback.mode == "error":
+        launched.runs_split()
     return launched
+
+
+def _unsplit(vae: Any, found: list[Cause], fallback: Fallback) -> Any:
+    """`vae` as it is, but for a notice each time that it decodes: the launcher itself does not run once cached."""
+    fallback.stop_if_asked("Decoding", found)
+
+    def announce(decode: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        fallback.report("Decoding", found)
+        return decode(*args, **kwargs)
+
+    twin = copy.copy(vae)
+    twin.decode, twin.decode_tiled = partial(announce, twin.decode), partial(announce, twin.decode_tiled)
+    return twin
+
+
+def _own_changes(vae: Any) -> Iterator[Cause]:
+    if type(vae) not in (comfy.sd.VAE, LaunchedVAE):
+        yield Cause(f"the class {type(vae).__name__}", type(vae))
+    yield from in_changes(change for change in replaced_methods(vae, "vae") if ".decode" in change.path)
 
 
 class LaunchedVAE(comfy.sd.VAE):
     handle: ModelHandle
+    source: Source
+    fallback: Fallback
+    loaded_dtype: torch.dtype  # on the workers
+
+    def runs_split(self) -> bool:
+        """Whether the workers' decoder is still this one. A node after the launcher may have changed it."""
+        model, patcher = self.first_stage_model, self.patcher
+        found = [
+            *_own_changes(self),
+            *(Cause(f"a patch on {name}") for name in patcher.patches),
+            *(Cause(f"a patch on {name}", patch) for name, patch in patcher.object_patches.items()),
+            *in_changes(change for change in replaced_methods(model, "model") if ".decode" in change.path),
+            *in_changes(Watch(model.decoder, "decoder", STOCK_PACKAGES).search()),
+            *self.source.changed_weights(patcher, model),
+        ]
+        if found:
+            self.fallback.report("Decoding", found)
+        elif self.vae_dtype != self.loaded_dtype:
+            origin, self.loaded_dtype = self.source.origin | {"dtype": self.vae_dtype}, self.vae_dtype
+            self.handle = ModelHandle(self.handle.parallel_config, _RUNNER, origin)
+        return not found
 
     def clone(self) -> LaunchedVAE:
         """A copy that decodes on the same workers. ComfyUI's own method, where it has one, builds a plain VAE."""
@@ -74,7 +128,9 @@ class LaunchedVAE(comfy.sd.VAE):
 
         `term_pbar_desc` labels a terminal bar over the batch in newer ComfyUI. There is no such bar here.
         """
-        self._check(samples_in)
+        if not self.runs_split():
+            return super().decode(samples_in, vae_options or {})
+        require_latent(samples_in, self.latent_channels)
 
         def describe(tiling: Tiling | None) -> Decode[torch.Tensor]:
             if tiling is None:
@@ -88,7 +144,9 @@ class LaunchedVAE(comfy.sd.VAE):
 
     def decode_tiled(self, samples: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
         """Stock's tiles, blended by stock's own loop as they arrive."""
-        self._check(samples)
+        if not self.runs_split():
+            return super().decode_tiled(samples, *args, **kwargs)
+        require_latent(samples, self.latent_channels)
         return decode(self.handle, self._tiled(lambda vae: vae.decode_tiled(samples, *args, **kwargs)))
 
     def _whole(self, samples: torch.Tensor, options: dict[str, Any]) -> Decode[torch.Tensor]:
@@ -125,22 +183,3 @@ class LaunchedVAE(comfy.sd.VAE):
         pixel_values = self.output_channels * self.spacial_compression_decode() ** 2
         footprint = Footprint(working_bytes, pixel_values, self.vae_dtype.itemsize)
         return Decode(layers_of(self.first_stage_model.decoder), tiles, footprint, blend, self.vae_output_dtype())
-
-    def _check(self, latent: torch.Tensor) -> None:
-        _refuse_changes(self)  # a node after the launcher may have made some
-        require_latent(latent, self.latent_channels)
-
-
-def _refuse_changes(vae: Any) -> None:
-    """Refuse a VAE that another node has changed. Workers load the decoder from its file, so that would be lost."""
-    if getattr(vae, "handles_tiling", False) or not hasattr(vae, "decode_tiled_3d"):
-        raise host.interface_changed("the LTX VAE tiles in another way")
-    model, patched = vae.first_stage_model, (*vae.patcher.patches, *vae.patcher.object_patches)
-    changes: list[object] = [f"a patch on {name}" for name in patched]
-    if type(vae) not in (comfy.sd.VAE, LaunchedVAE):
-        changes.append(f"the class {type(vae).__name__}")
-    replacements = [*replaced_methods(vae, "vae"), *replaced_methods(model, "model")]
-    changes += [change for change in replacements if ".decode" in change.path]
-    changes += find_changes(model.decoder, "decoder", STOCK_PACKAGES)
-    if changes:
-        raise ValueError(f"Workers cannot take this VAE: another node gave it {changes[0]}. {_BYPASS}")

@@ -50,5 +50,7 @@ def workers():
 @pytest.fixture(scope="session")
 def comfy(tmp_path_factory):
     """A real ComfyUI server with this pack, the test nodes and tiny checkpoints. It keeps its pools between tests."""
-    with ComfyServer(tmp_path_factory.mktemp("comfy") / "a base folder") as server:
+    # As on a GPU. ComfyUI's default for a CPU is far slower; the tests' other servers keep it.
+    flags = ["--use-pytorch-cross-attention"]
+    with ComfyServer(tmp_path_factory.mktemp("comfy") / "a base folder", flags) as server:
         yield server

@@ -16,7 +16,7 @@ from torch import nn
 
 from ...parallel.group import as_bytes
 from ...parallel.weights.inventory import take_apart
-from .loaders import mapping_model
+from .loaders import LoaderCall, mapping_model
 
 # By network, then by weight name: the device and the dtype that each released weight had.
 _released: weakref.WeakKeyDictionary[nn.Module, dict[str, tuple[torch.device, torch.dtype]]]
@@ -26,20 +26,20 @@ _released = weakref.WeakKeyDictionary()
 def prepare_for(patchers: list[Any]) -> None:
     """Before ComfyUI loads these: bring back the weights that it will run, and release those that workers will."""
     for patcher in patchers:
-        stock = getattr(patcher, "launched_from", None)
-        if stock is None:
+        link = getattr(patcher.model, "splitreel_link", None)
+        if link is None:
             _restore(patcher)
-        elif all(stock.model is not other.model for other in patchers):
-            _release(stock)
+        elif all(link.stock.model is not other.model for other in patchers):
+            _release(link.stock, link.source.call)
 
 
-def _release(patcher: Any) -> None:
+def _release(patcher: Any, call: LoaderCall) -> None:
     """Free the device memory of `patcher`'s network. A weight that no longer equals the file's stays where it is."""
     network = patcher.model.diffusion_model
     if not (args.highvram or args.gpu_only) or network in _released:
         return
     mm.unload_model_and_clones(patcher)  # takes LoRAs off
-    loader, arguments, *index = patcher.cached_patcher_init
+    loader, arguments, *index = call
     with mapping_model():
         loaded = loader(*arguments, disable_dynamic=True)
     mapped = dict((loaded[index[0]] if index else loaded).model.diffusion_model.named_parameters())

@@ -34,6 +34,10 @@ _LOADERS = {
 }
 
 
+# As in a patcher's `cached_patcher_init`: the function, its arguments, and perhaps an index into its results.
+LoaderCall = tuple[Any, ...]
+
+
 class Origin(TypedDict):
     """One call of a loader, as plain data."""
 
@@ -45,25 +49,29 @@ class Origin(TypedDict):
     dtype: torch.dtype  # the caller's: a worker on another kind of device would choose another for itself
 
 
-def describe(patcher: Any, what: str, dtype: torch.dtype) -> Origin:
-    """In ComfyUI's process: how a worker gets the same weights as `patcher`. `what` names the input in messages."""
-    fix = "Load it with Load Checkpoint, Load Diffusion Model or Load VAE."
+def recorded_call(patcher: Any) -> LoaderCall | None:
+    """The call that made `patcher`, if a stock loader did so with options that are plain data."""
     if not hasattr(patcher, "cached_patcher_init"):
         raise host.interface_changed("a patcher does not record its loader")
-    if patcher.cached_patcher_init is None:
-        raise ValueError(f"Workers cannot reload this {what}: its loader did not record where it came from. {fix}")
-    loader, arguments, *index = patcher.cached_patcher_init
-    name = getattr(loader, "__name__", repr(loader))
-    if getattr(loader, "__module__", "") != "comfy.sd" or name not in _LOADERS:
-        raise ValueError(f"Workers cannot reload this {what}: it came from the loader {name}. {fix}")
-    options = dict(inspect.signature(loader).bind(*arguments).arguments)
-    path = options.pop(next(iter(options)))
-    for local in ("embedding_directory", "te_model_options", "device"):
-        options.pop(local, None)
+    call: LoaderCall | None = patcher.cached_patcher_init
+    if call is None or getattr(call[0], "__module__", "") != "comfy.sd" or call[0].__name__ not in _LOADERS:
+        return None
     try:
-        check_plain(options)
-    except NotPlainData as error:
-        raise ValueError(f"Workers cannot reload this {what}: of its loader's options, {error}. {fix}") from None
+        check_plain(_options_of(call))
+    except NotPlainData:
+        return None
+    return call
+
+
+def _options_of(call: LoaderCall) -> dict[str, Any]:
+    _path, *options = inspect.signature(call[0]).bind(*call[1]).arguments.items()
+    return {name: value for name, value in options if name not in ("embedding_directory", "te_model_options", "device")}
+
+
+def describe(call: LoaderCall, dtype: torch.dtype) -> Origin:
+    """In ComfyUI's process: how a worker gets the same weights as `call` gives."""
+    loader, (path, *_), *index = call
+    name, options = loader.__name__, _options_of(call)
     return {
         "comfyui": host.describe(),
         "loader": name,

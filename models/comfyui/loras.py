@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import uuid
 import weakref
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, TypedDict
@@ -51,20 +52,19 @@ _known_tensors = WeakIdKeyDictionary()  # to (digest, bundle)
 _bundles: weakref.WeakValueDictionary[str, _Bundle] = weakref.WeakValueDictionary()  # by digest
 
 
-def check_can_cross(patches: Patches) -> None:
+def unsendable(patches: Patches) -> Iterator[str]:
+    """The weights whose patches hold code, as a merge's do, or need the unpatched weights of the whole model."""
     for key, entries in patches.items():
         try:
             check_plain(_without_adapters(entries))
-        except NotPlainData as error:
-            raise ValueError(
-                f"A weight patch on {key} cannot cross to the workers: {error}. Ordinary LoRAs can. "
-                "For a merged model, save the merge to a file and load that."
-            ) from None
+            if any(_kind_of(patch) == "model_as_lora" for _, patch, *_ in entries):
+                yield key
+        except NotPlainData:
+            yield key
 
 
 def for_sending(patches: Patches, force_cast: bool, version: str) -> dict[str, Any]:
     """In the caller: a call's argument for `on_worker`. It keeps no tensor alive."""
-    check_can_cross(patches)
     fresh = _Bundle()
     used: dict[_Bundle, None] = {}
 
@@ -101,6 +101,10 @@ def on_worker(sent: SentLoras, patcher: Any, device: torch.device) -> dict[str, 
         apply = partial(patcher.patch_weight_to_device, key, device, return_weight=True)
         patches[key.removeprefix("diffusion_model.")] = Patch(entries, apply, num_bytes)
     return patches
+
+
+def _kind_of(patch: object) -> str | None:
+    return patch[0] if isinstance(patch, tuple) and isinstance(patch[0], str) else None
 
 
 def _stock_would_patch(model: torch.nn.Module, key: str) -> bool:

@@ -7,7 +7,7 @@ import re
 import pytest
 
 import splitreel
-from browser.templates import SETUP_CHECK, nodes_of, shrunk
+from browser.templates import SETUP_CHECK, shrunk, twin
 from browser.test_twins import VIDEOS, saved_video
 from splitreel.cli.main import main
 from splitreel.parallel.links import usable_backends
@@ -50,9 +50,7 @@ def test_a_stored_workflow_opens_with_its_values_and_its_stored_prompt_runs(fron
         assert opened[node_id]["class_type"] == node["class_type"]
         assert opened[node_id]["inputs"] | node["inputs"] == opened[node_id]["inputs"]
     if name == SETUP_CHECK:
-        (check,) = nodes_of(stored, "SplitreelSetupCheck")
-        stored["report"] = {"class_type": "PreviewAny", "inputs": {"source": [check, 3]}}
-        assert server.run(shrunk(stored, name))["report"]["text"][0].startswith("PASSED")
+        assert stored == twin(name), "run it here: test_templates.py runs only today's"
     else:
         assert saved_video(server, shrunk(stored, name)) == VIDEOS[name]
 

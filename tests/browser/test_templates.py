@@ -59,7 +59,7 @@ def test_a_template_suits_any_machine_and_says_where_its_models_are(name):
         if node["type"] == "SplitreelLoadPipeline":
             assert f"models/diffusers/{node['widgets_values'][0]}" in note
     (ours,) = [node for node in nodes if node["type"] in (LAUNCHER, "SplitreelSetupCheck")]
-    assert set(ours["widgets_values"]) == {"auto"}
+    assert set(ours["widgets_values"]) <= {"auto", "unsplit"}
 
 
 def run(front_end):
@@ -91,7 +91,7 @@ def test_a_saved_workflow_comes_back_with_its_values(front_end, server):
     page = front_end.page
     front_end.open(template("MAGI-2 image to video with refiner"), "mine")
     changes = {
-        LAUNCHER: {"devices": "0, 2", "weights": "shard", "layout": "ring", "kernel": "reference"},
+        LAUNCHER: {"devices": "0, 2", "weights": "shard", "layout": "ring", "kernel": "reference", "fallback": "error"},
         "SplitreelEncodePrompt": {"text": '{"a": "早上"}\nsecond line', "negative": "blur"},
         "SplitreelSample": {"seed": 77, "width": 448, "frames": 9, "audio_guidance": 2.5, "lora_strength": 0.5},
         "SplitreelRefine": {"height": 544, "steps": 3},

@@ -13,7 +13,7 @@ import torch
 from decode.peaks import peak_of_tensors
 
 from splitreel.benchmarks import ltx_files
-from splitreel.models.comfyui import loaders, vae_plan
+from splitreel.models.comfyui import vae_plan
 from splitreel.models.decode.fallback import OVERLAP, plan_tiles
 from splitreel.nodes.vae_proxy import launch_vae
 from splitreel.parallel.hooks import replaced
@@ -62,7 +62,7 @@ def launched(vae, count, layout="ulysses", **strain):
     parallel_config = ParallelConfig(f"cpu:{count}", layout=layout)
     proxy = launch_vae(vae, parallel_config)
     if strain:
-        origin = loaders.describe(vae.patcher, "VAE", vae.vae_dtype) | strain
+        origin = proxy.source.origin | strain
         proxy.handle = ModelHandle(parallel_config, "tests.decode.strained:Strained", origin)
     return proxy
 

@@ -136,8 +136,8 @@ def test_a_vae_that_gains_nothing_stays_stock_and_says_so(comfy, call, name, sai
 @pytest.mark.parametrize(
     ("case", "message"),
     [
-        ("image", "is a PixelspaceConversionVAE, not an LTX video VAE"),
-        ("unrecorded", "cannot reload this VAE"),
+        ("image", "a PixelspaceConversionVAE, which is not an LTX video VAE"),
+        ("unrecorded", "a vae that no stock loader gives"),
         ("tiles itself", "interface has changed"),
         ("patched later", "a patch on decoder.conv_in.conv.bias"),
         ("hooked", "a hook on decoder.conv_in"),

@@ -92,7 +92,7 @@ def large_call(name, parallel_config=None):
     model = launch_model(_large[name], ParallelConfig(**parallel_config))
     network = model.model.diffusion_model
     assert calls.run(model, calls.make_call(network, "prime", batch=1))[0].isfinite().all()
-    return network.link.handle.call("resident_bytes")
+    return model.link.handle.call("resident_bytes")
 
 
 def text_encoder_leaves():
@@ -115,7 +115,7 @@ def text_encoder_leaves():
         network.preprocess_text_embeds(torch.randn(1, 9, 192), unprocessed=True)
         for _ in range(2):
             calls.run(model, calls.make_call(network, "plain"))
-    return asked, sum(weight.nbytes for weight in network.link.network.transformer_blocks.parameters())
+    return asked, sum(weight.nbytes for weight in network.transformer_blocks.parameters())
 
 
 def forget_large():

@@ -26,8 +26,10 @@ def spoil(a, how):
         model.add_patches({"diffusion_model.proj_out.weight": (torch.zeros(1),)})
         model.patches["diffusion_model.proj_out.weight"][0] = (1.0, (torch.zeros(1),), 1.0, None, their_function)
     elif how == "no_loader":
+        model = load_model("2.0")
         model.cached_patcher_init = None
     elif how == "foreign_loader":
+        model = load_model("2.0")
         model.cached_patcher_init = (their_function, ("model.gguf",))
     elif how == "changed_patcher":
         del model.cached_patcher_init

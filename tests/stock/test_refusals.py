@@ -9,18 +9,18 @@ pytestmark = pytest.mark.comfyui
 
 GOOD = {"devices": "cpu:2", "layout": "ulysses"}
 PATCHES = {
-    "block_patch": r'block patch "dit" \(their_function\) cannot cross.*Remove the node',
-    "attention_override": "attention override their_function cannot cross.*ComfyUI's flags",
-    "object_patch": "object patch .*ff.forward. cannot cross",
-    "weight_function": "weight patch on diffusion_model.proj_out.weight cannot cross",
+    "block_patch": r'cannot take the block patch "dit" \(their_function\).*Remove that node.*fallback to unsplit',
+    "attention_override": "cannot take the attention override their_function.*ComfyUI's flags",
+    "object_patch": "cannot take the object patch .*ff.forward",
+    "weight_function": "cannot take the weight patch on diffusion_model.proj_out.weight",
 }
 MODELS = {
-    "no_loader": "cannot reload this model.*Load Checkpoint",
-    "foreign_loader": "came from the loader their_function",
+    "no_loader": "a model that no stock loader gives.*Load Checkpoint",
+    "foreign_loader": "a model that no stock loader gives",
     "changed_patcher": "interface has changed.*Update Splitreel",
-    "forward_hook": "a hook on diffusion_model.proj_out .their_function., which cannot cross",
+    "forward_hook": "cannot take a hook on diffusion_model.proj_out .their_function.",
     "layer_attention": "attention that this file chooses for transformer_blocks.1.attn1",
-    "not_ltx": "runs LTX models, and this is BaseModel. Bypass",
+    "not_ltx": "a BaseModel model, which is not LTX.*Bypass",
 }
 
 
@@ -42,11 +42,11 @@ def test_bad_devices_are_refused(comfy, devices, message):
 @pytest.mark.parametrize(
     ("how", "place"), [(how, "before") for how in PATCHES | MODELS] + [(how, "after") for how in PATCHES]
 )
-def test_what_cannot_cross_is_named(comfy, how, place):
+def test_with_fallback_set_to_error_what_cannot_be_split_is_named(comfy, how, place):
     def spoil(graph):
         return graph.make("stock.spoilers:spoil", graph.model, how=how)
 
-    graph = LtxGraph("2.5", GOOD, spoil if place == "before" else None)
+    graph = LtxGraph("2.5", GOOD | {"fallback": "error"}, spoil if place == "before" else None)
     graph.model = spoil(graph) if place == "after" else graph.model
     graph.keep(graph.sample(graph.empty())[0], "never")
     with pytest.raises(PromptFailed, match=(PATCHES | MODELS)[how]):

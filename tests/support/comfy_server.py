@@ -34,9 +34,10 @@ class PromptFailed(AssertionError):
 class ComfyServer:
     """Everything that ComfyUI writes goes below `base`, which also holds its `models`, `input` and `output`."""
 
-    def __init__(self, base, flags=(), environment=None, prefix=(), models_from=None):
+    def __init__(self, base, flags=(), environment=None, prefix=(), models_from=None, packs=()):
         self.base, self.models, self.output = base, base / "models", base / "output"
         self.flags, self.environment, self.prefix, self.models_from = flags, environment or {}, prefix, models_from
+        self.packs = packs
         self.client_id = uuid.uuid4().hex
         self.fresh_seed = itertools.count(1000).__next__  # so that ComfyUI's cache cannot answer a prompt
 
@@ -46,6 +47,8 @@ class ComfyServer:
             (self.base / folder).mkdir(parents=True, exist_ok=True)
         (self.base / "custom_nodes/ComfyUI-Splitreel").symlink_to(PACK)
         (self.base / "custom_nodes/probe_pack").symlink_to(Path(__file__).parent / "probe_pack")
+        for pack in self.packs:
+            (self.base / "custom_nodes" / pack.name).symlink_to(pack)
         lend_packages(self.base / "lent")
         with socket.create_server(("127.0.0.1", 0)) as free:
             self.port = free.getsockname()[1]
@@ -116,6 +119,11 @@ class ComfyServer:
         """
         inputs = {"function": function, "arguments": json.dumps(arguments), "nonce": uuid.uuid4().hex}
         return json.loads(self.run({"1": {"class_type": "TestCall", "inputs": inputs}})["1"]["text"][0])
+
+    def notices(self, prompt_id):
+        """What the launchers of a finished prompt said of work that ran unsplit."""
+        extra_data = self.get(f"/history/{prompt_id}")[prompt_id]["prompt"][3]
+        return [notice for notices in extra_data.get("splitreel_notices", {}).values() for notice in notices]
 
     def pool(self, devices):
         """A pool's status, even while a prompt runs."""

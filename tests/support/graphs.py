@@ -41,9 +41,12 @@ class Graph:
 
 
 class LtxGraph(Graph):
-    """The loaders, the launcher unless `launcher` is None, and conditioning."""
+    """The loaders, the launcher unless `launcher` is None, and conditioning.
 
-    def __init__(self, name, launcher=None, before=None):
+    Without `connect`, the text skips LTX-2.3's and 2.5's connectors, which take most of a tiny graph's time.
+    """
+
+    def __init__(self, name, launcher=None, before=None, connect=True):
         super().__init__()
         self.family = name.partition("-")[0]
         if self.family == "2.5":
@@ -58,7 +61,7 @@ class LtxGraph(Graph):
         if launcher is not None:
             self.model = self.SplitreelLauncher(model=self.model, vae=self.vae, **launcher)
             self.vae = self.model[1]
-        texts = [self.TestText(family=self.family, seed=seed) for seed in (1, 2)]
+        texts = [self.TestText(family=self.family, seed=seed, connect=connect) for seed in (1, 2)]
         self.positive = self.LTXVConditioning(positive=texts[0], negative=texts[1], frame_rate=24.0)
         self.negative = self.positive[1]
 

@@ -63,13 +63,44 @@ class TestText:
 
     @classmethod
     def INPUT_TYPES(cls):
-        return {"required": {"family": (["video", "2.0", "2.3", "2.5"],), "seed": ("INT", {"default": 0})}}
+        required = {"family": (["video", "2.0", "2.3", "2.5"],), "seed": ("INT", {"default": 0})}
+        return {"required": required, "optional": {"connect": ("BOOLEAN", {"default": True})}}
 
-    def run(self, family, seed):
+    def run(self, family, seed, connect=True):
         width = {"video": 48, "2.0": 48, "2.3": 96, "2.5": 192}[family]
         context = torch.randn(1, 11, width, generator=torch.Generator().manual_seed(seed))
         padded = {"attention_mask": (torch.arange(11) < 6 + seed % 3).long()[None]}
-        return ([[context, padded if family == "video" else {"unprocessed_ltxav_embeds": True}]],)
+        return ([[context, padded if family == "video" else {"unprocessed_ltxav_embeds": connect}]],)
+
+
+class TestScaleBlocks:
+    """A pack's patch as they usually are: the node's own code, as an object patch on every block."""
+
+    RETURN_TYPES, FUNCTION, CATEGORY = ("MODEL",), "run", "tests"
+
+    @classmethod
+    def INPUT_TYPES(cls):
+        return {"required": {"model": ("MODEL",)}}
+
+    def run(self, model):
+        model = model.clone()
+        for index in range(len(model.get_model_object("diffusion_model").transformer_blocks)):
+            key = f"diffusion_model.transformer_blocks.{index}.ff.forward"
+            model.add_object_patch(key, lambda x, forward=model.get_model_object(key): 0.5 * forward(x))  # noqa: B008
+        return (model,)
+
+
+class TestLoader:
+    """Builds a model or a VAE from a state dict, as other packs' loaders do, so that no loader is recorded."""
+
+    RETURN_TYPES, FUNCTION, CATEGORY = ("MODEL", "VAE"), "run", "tests"
+
+    @classmethod
+    def INPUT_TYPES(cls):
+        return {"required": {"model_name": ("STRING",), "vae_name": ("STRING",), "twist": ("STRING",)}}
+
+    def run(self, **inputs):
+        return resolve("stock.stand_ins:load_own_way")(**inputs)
 
 
 async def pool_status(request):
@@ -82,4 +113,4 @@ if "comfy" in sys.modules and str(TESTS) not in sys.path:
     sys.meta_path.insert(0, Alias())
     sys.modules["server"].PromptServer.instance.routes.get("/test/pool")(pool_status)
 
-NODE_CLASS_MAPPINGS = {node.__name__: node for node in (TestCall, TestMake, TestText)}
+NODE_CLASS_MAPPINGS = {node.__name__: node for node in (TestCall, TestMake, TestText, TestScaleBlocks, TestLoader)}

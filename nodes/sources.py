@@ -1,0 +1,93 @@
+"""The file and the stock loader from which workers get the same MODEL or VAE, whichever node loaded it.
+
+Stock loaders record their call. For any other, the model files that its node names are loaded the stock way, mapped,
+and one is taken if it gives the same layers, settings and weights.
+"""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import comfy.sd
+import folder_paths
+import torch
+from torch import nn
+
+from ..models.comfyui import loaders
+from ..models.comfyui.likeness import WeightSamples, first_other_setting
+from .causes import NETWORK_PREFIX
+from .culprits import Cause, upstream_of
+
+logger = logging.getLogger("splitreel")
+
+_STOCK_WAY = "Load it from one safetensors file with Load Checkpoint, Load Diffusion Model or Load VAE"
+# By the launcher's input, then by models folder.
+_STOCK_LOADERS = {
+    "model": {"diffusion_models": "load_diffusion_model", "checkpoints": "load_diffusion_model"},
+    "vae": {"vae": "load_vae_patcher", "checkpoints": "load_checkpoint_vae_patcher"},
+}
+
+
+@dataclass(frozen=True)
+class Source:
+    origin: loaders.Origin
+    call: loaders.LoaderCall
+    samples: WeightSamples
+    prefix: str  # of the module's weights in the patcher
+
+    def changed_weights(self, patcher: Any, module: nn.Module) -> Iterator[Cause]:
+        originals = {key.removeprefix(self.prefix): kept.weight for key, kept in patcher.backup.items()}
+        if name := self.samples.first_changed(module, originals):
+            what = f"the weight {name}, which differs from the one in {self.origin['file']['name']}"
+            yield Cause(what, fix="Remove the node that edits it, or, if the file has changed, load it again")
+
+
+def find_source(
+    patcher: Any, module: Any, dtype: torch.dtype, input_name: str, launcher_id: str | None
+) -> Source | Cause:
+    """`module` is the network or the VAE inside `patcher`, which went into the launcher's `input_name`."""
+    prefix = NETWORK_PREFIX if input_name == "model" else ""
+
+    def source_of(call: loaders.LoaderCall) -> Source:
+        return Source(loaders.describe(call, dtype), call, WeightSamples(Path(call[1][0]), module), prefix)
+
+    if recorded := loaders.recorded_call(patcher):
+        try:
+            return source_of(recorded)
+        except (ValueError, OSError) as error:
+            return Cause(f"this {input_name} from its file ({error})", fix="Load it again", loader_of=input_name)
+    for call in _likely_calls(patcher, input_name, launcher_id):
+        try:
+            source = source_of(call)
+            if source.samples.lacking or any(source.changed_weights(patcher, module)):
+                continue
+            if (setting := first_other_setting(module, _load_mapped(call, input_name, dtype))) is None:
+                return source
+            return Cause(f"this {input_name}'s own {setting}", fix=_STOCK_WAY, loader_of=input_name)
+        except Exception as error:  # ComfyUI's loaders raise all kinds for a file of another model
+            logger.debug("Splitreel: %s is not the source of the %s: %r", call[1][0], input_name, error)
+    return Cause(f"a {input_name} that no stock loader gives", fix=_STOCK_WAY, loader_of=input_name)
+
+
+def _likely_calls(patcher: Any, input_name: str, launcher_id: str | None) -> Iterator[loaders.LoaderCall]:
+    """Only files that ComfyUI lists in its models folders are tried, never a path from a widget."""
+    fast_fp8 = input_name == "model" and patcher.model.model_config.optimizations.get("fp8")
+    options = [{"fp8_optimizations": True} if fast_fp8 else {}] if input_name == "model" else []
+    for node in upstream_of(launcher_id, input_name):
+        for value in node["inputs"].values():
+            for folder, loader in _STOCK_LOADERS[input_name].items():
+                if isinstance(value, str) and value in folder_paths.get_filename_list(folder):
+                    yield getattr(comfy.sd, loader), (folder_paths.get_full_path(folder, value), *options)
+
+
+def _load_mapped(call: loaders.LoaderCall, input_name: str, dtype: torch.dtype) -> Any:
+    loader, (path, *options) = call[:2]
+    if input_name == "vae":
+        with loaders.mapping_vae(dtype):
+            return loader(path, disable_dynamic=True).model
+    with loaders.mapping_model():
+        return loader(path, options[0] | {"dtype": dtype}, disable_dynamic=True).model.diffusion_model

@@ -1,0 +1,190 @@
+"""A graph that runs without the launcher runs with it, and gives the same video. What runs unsplit says so."""
+
+import json
+import re
+from contextlib import closing
+from functools import partial
+
+import pytest
+import websocket
+from safetensors.torch import load_file
+
+from support.graphs import LtxGraph, assert_next_prompt_is_right, error
+from support.ltx_files import file_name
+
+pytestmark = pytest.mark.comfyui
+
+SPLIT = {"devices": "cpu:2", "layout": "ulysses"}
+# By stand-in: what the notice names.
+CHANGES = {
+    "by_position": "object patch",
+    "by_batch": "object patch",
+    "by_earlier_calls": "object patch",
+    "by_global_generator": "object patch",
+    "on_late_steps": "a replaced diffusion_model.transformer_blocks.0.ff.forward",
+    "wrapped_forward": "a replaced diffusion_model.transformer_blocks.1.ff.forward",
+    "outer_forward": "a replaced diffusion_model.forward",
+    "instance_method": "a replaced diffusion_model._prepare_timestep",
+    "class_method": "a replaced LTXAVModel._process_input",
+    "module_function": "a replaced comfy.ldm.lightricks.model.get_timestep_embedding",
+    "hook": "a hook on diffusion_model.proj_out",
+    "edited_weight": "the weight proj_out.weight, which differs",
+    "block_patch": "block patch",
+    "attention_override": "attention override",
+    "injection": 'the injection "theirs"',
+    "merge": "the weight patch on diffusion_model.proj_out",
+}
+
+
+def run(comfy, graph):
+    """The launcher's notices, and how many calls reached the workers."""
+    calls = comfy.pool("cpu:2")["calls"]
+    try:
+        comfy.wait(prompt_id := comfy.queue(graph.prompt))
+    finally:
+        if "stand_ins:change" in json.dumps(graph.prompt):
+            comfy.call("stock.stand_ins:undo")
+    return comfy.notices(prompt_id), comfy.pool("cpu:2")["calls"] - calls
+
+
+def sampled(comfy, launcher, name, before=None, after=None, seed=0, connect=False):
+    graph = LtxGraph("2.5", launcher, before, connect)
+    graph.model = after(graph) if after else graph.model
+    graph.keep(graph.sample(graph.empty(), seed=seed)[0], name)
+    return run(comfy, graph)
+
+
+@pytest.mark.parametrize("how", CHANGES)
+def test_unknown_code_gives_stocks_video_and_is_named_and_leaves_no_trace(comfy, how):
+    def change(graph):
+        changed = graph.make("stock.stand_ins:change", graph.model, how=how, nonce=comfy.fresh_seed())
+        return graph.LoraLoaderModelOnly(model=changed, lora_name=file_name("lora"), strength_model=0.5)
+
+    seed = comfy.fresh_seed()
+    sampled(comfy, None, "unchanged", lambda graph: graph.lora(0.5), seed=seed)
+    sampled(comfy, None, "stock", change, seed=seed)
+    assert error(comfy, "stock", "unchanged") > 1e-2
+    for place in ("before", "after"):
+        notices, _ = sampled(comfy, SPLIT, "launched", **{place: change}, seed=seed)
+        assert error(comfy, "launched", "stock") <= 1e-4, place
+        assert len(notices) == 1 and notices[0].startswith("Sampling runs unsplit") and CHANGES[how] in notices[0]
+    notices, calls = sampled(comfy, SPLIT, "launched", after=lambda graph: graph.lora(0.5), seed=seed)
+    assert not notices and calls and error(comfy, "launched", "unchanged") <= 1e-4
+
+
+def test_the_notice_names_each_node_on_the_launcher_and_in_the_log_at_every_run(comfy):
+    def build():
+        graph = LtxGraph("2.5", SPLIT, lambda graph: graph.TestScaleBlocks(model=graph.model))
+        graph.keep(graph.sample(graph.empty(), seed=comfy.fresh_seed())[0], "never compared")
+        (patch,) = [node for node in graph.prompt.values() if node["class_type"] == "TestScaleBlocks"]
+        patch["_meta"] = {"title": "My <b>patch</b>"}
+        return graph
+
+    assert_next_prompt_is_right(comfy, SPLIT)
+    address = f"ws://127.0.0.1:{comfy.port}/ws?clientId={comfy.client_id}"
+    for _ in range(2):  # the second time, the launcher's output is cached
+        with closing(websocket.create_connection(address, timeout=120, http_no_proxy=["127.0.0.1"])) as events:
+            prompt_id = comfy.queue(build().prompt)
+            while (event := json.loads(events.recv()))["type"] != "splitreel.summary":
+                pass
+        comfy.wait(prompt_id)
+        (notice,) = comfy.notices(prompt_id)
+        assert re.search(r'ff.forward" and 1 more, from "My <b>patch</b>" \(probe_pack\). Remove that node', notice)
+        assert list(event["data"]["nodes"].values()) == [f"{notice}\nNo work reached the workers in this run"]
+        assert comfy.log.read_text().rpartition("got prompt")[2].count(notice) == 1
+    assert comfy.pool("cpu:2")["models"] == 0
+
+
+def test_a_patch_that_comes_in_mid_run_is_traced_to_its_stock_node(comfy):
+    def skip(graph):
+        span = {"start_percent": 0.0, "end_percent": 1.0, "rescaling_scale": 0.0}
+        return graph.SkipLayerGuidanceDiT(model=graph.model, double_layers="1", single_layers="", scale=1.0, **span)
+
+    sampled(comfy, None, "stock", skip, connect=True)
+    (notice,), _ = sampled(comfy, SPLIT, "launched", after=skip, connect=True)
+    assert error(comfy, "launched", "stock") <= 1e-4 and '"SkipLayerGuidanceDiT" (ComfyUI)' in notice
+
+
+def test_a_patch_on_another_branch_leaves_this_one_split(comfy):
+    seed = comfy.fresh_seed()
+    sampled(comfy, None, "stock", seed=seed)
+    sampled(comfy, None, "other branch", lambda graph: graph.TestScaleBlocks(model=graph.model), seed=seed)
+    notices, calls = sampled(comfy, SPLIT, "launched", seed=seed)
+    assert not notices and calls and error(comfy, "launched", "stock") <= 1e-4
+
+
+@pytest.mark.parametrize("place", ["before", "after"])
+def test_a_compile_node_leaves_the_model_split(comfy, place):
+    seed = comfy.fresh_seed()
+    sampled(comfy, None, "stock", LtxGraph.lora, seed=seed)
+    compiled = {place: lambda graph: graph.TorchCompileModel(model=graph.lora(), backend="inductor")}
+    notices, calls = sampled(comfy, SPLIT, "launched", **compiled, seed=seed)
+    assert not notices and calls and error(comfy, "launched", "stock") <= 1e-4
+
+
+@pytest.mark.parametrize("patched", [False, True], ids=["split", "beside unknown code"])
+def test_a_lora_hook_on_one_prompt_gives_stocks_video(comfy, patched):
+    for name, launcher, hooked in [("plain", None, False), ("stock", None, True), ("launched", SPLIT, True)]:
+        graph = LtxGraph("2.5", launcher, connect=False)
+        graph.model = graph.TestScaleBlocks(model=graph.model) if patched else graph.model
+        graph.positive = graph.make("stock.stand_ins:with_lora_hook", graph.positive) if hooked else graph.positive
+        graph.keep(graph.sample(graph.empty())[0], name)
+        notices, calls = run(comfy, graph)
+    assert (bool(notices), bool(calls)) == (patched, not patched)
+    assert error(comfy, "launched", "stock") <= 1e-4 < 1e-2 < error(comfy, "plain", "stock")
+
+
+def test_a_launched_model_saves_the_same_file(comfy):
+    for name, launcher in [("stock", None), ("launched", SPLIT)]:
+        graph = LtxGraph("2.5", launcher)
+        graph.ModelSave(model=graph.lora(), filename_prefix=f"saved/{name}")
+        comfy.run(graph.prompt)
+    stock, launched = (load_file(next(comfy.output.glob(f"saved/{name}*"))) for name in ("stock", "launched"))
+    assert stock.keys() == launched.keys() and all(stock[key].equal(launched[key]) for key in stock)
+
+
+@pytest.mark.parametrize("place", ["before", "after"])
+@pytest.mark.parametrize(
+    ("how", "named"),
+    [
+        ("hook", "a hook on decoder.conv_in"),
+        ("edited_weight", "the weight decoder.conv_in.conv.weight"),
+        ("own_decode", "a replaced vae.decode"),
+        ("other_dtype", None),
+    ],
+)
+def test_a_changed_vae_gives_stocks_frames(comfy, how, named, place):
+    for name, launched in [("stock", False), ("launched", True)]:
+        graph = LtxGraph("2.3")
+        changed = partial(graph.make, "stock.stand_ins:change_vae", how=how, nonce=comfy.fresh_seed())
+        vae = changed(graph.vae) if place == "before" else graph.vae
+        vae = graph.SplitreelLauncher(model=graph.model, vae=vae, **SPLIT)[1] if launched else vae
+        vae = changed(vae) if place == "after" else vae
+        latent = graph.make("decode.stock_vaes:latent_output", shape=[1, 2, 4, 4])
+        graph.keep(graph.VAEDecode(samples=latent, vae=vae), name)
+        notices, calls = run(comfy, graph)
+    assert error(comfy, "launched", "stock") <= 1e-4
+    assert [named in notice for notice in notices] == [True] * bool(named) and bool(calls) != bool(named)
+
+
+@pytest.mark.parametrize(
+    ("twist", "named"),
+    [
+        ("none", None),
+        ("setting", "Sampling runs unsplit.*own timestep_scale_multiplier, from .TestLoader. .probe_pack."),
+        ("weight", "Decoding runs unsplit.*a vae that no stock loader gives, from .TestLoader."),
+    ],
+)
+def test_another_packs_loader_is_split_if_it_gives_what_a_stock_loader_would(comfy, twist, named):
+    def load(graph):
+        loader = graph.TestLoader(model_name=file_name("2.5"), vae_name=file_name("2.5-video-vae"), twist=twist)
+        graph.vae = loader[1]
+        return loader
+
+    for name, launcher in [("stock", None), ("launched", SPLIT)]:
+        graph = LtxGraph("2.5", launcher, load, connect=False)
+        graph.model = graph.lora()
+        graph.keep(graph.VAEDecode(samples=graph.sample(graph.empty(frames=9))[0], vae=graph.vae), name)
+        notices, calls = run(comfy, graph)
+    assert error(comfy, "launched", "stock") <= 1e-4 and calls
+    assert [bool(re.match(named, notice)) for notice in notices] == [True] * bool(named)

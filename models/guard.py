@@ -13,6 +13,8 @@ from weakref import WeakKeyDictionary
 
 from torch import nn
 
+# Stock classes take base classes and decorators from these.
+_HELPER_PACKAGES = ("abc", "contextlib", "typing", "huggingface_hub")
 _methods_by_class: WeakKeyDictionary[type, frozenset[str]] = WeakKeyDictionary()
 
 
@@ -102,12 +104,12 @@ def function_in(code: object) -> FunctionType | None:
 
 def _class_changes(kind: type, path: str, stock: Collection[str]) -> Iterator[Change]:
     package = kind.__module__.partition(".")[0]
-    if package not in stock and package not in ("abc", "typing", "huggingface_hub"):
+    if package not in stock and package not in _HELPER_PACKAGES:
         yield Change(f"a foreign class as {path}", path, kind)
     elif package in stock and kind is not nn.Module:
         for name, value in vars(kind).items():
             function = function_in(value) if not name.startswith("__") else None
-            if function and function.__globals__["__name__"].partition(".")[0] not in (*stock, "contextlib"):
+            if function and function.__globals__["__name__"].partition(".")[0] not in (*stock, *_HELPER_PACKAGES):
                 yield Change(f"a replaced {kind.__name__}.{name}", f"{path}.{name}", function)
 
 

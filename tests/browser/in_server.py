@@ -9,7 +9,7 @@ from splitreel.workers.worker.context import ModelRunner
 
 
 def work(devices, method, **arguments):
-    ModelHandle(ParallelConfig(devices), "plugins.browser.in_server:Chore", {}).call(method, arguments)
+    ModelHandle(ParallelConfig(devices), "tests.browser.in_server:Chore", {}).call(method, arguments)
 
 
 class Chore(ModelRunner):

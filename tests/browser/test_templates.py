@@ -154,5 +154,5 @@ def test_the_launcher_sums_up_each_run_even_when_it_is_cached(front_end, server)
         in dict(server.get(f"/history/{prompt_id}")[prompt_id]["status"]["messages"])["execution_cached"]["nodes"]
     )
     expect(line).to_have_text(worked)
-    assert sent[launcher]["inputs"].keys() == {"model", "vae", "devices", "weights", "layout", "kernel"}
+    assert sent[launcher]["inputs"].keys() == {"model", "vae", "devices", "weights", "layout", "kernel", "fallback"}
     front_end.command("Comfy.Graph.ExitSubgraph")

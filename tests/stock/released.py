@@ -17,7 +17,7 @@ from stock import calls
 from stock.activations import META, released_call
 
 from splitreel.benchmarks.released_files import write_transformer
-from splitreel.models.comfyui import host, kernels
+from splitreel.models.comfyui import host, kernels, loras
 from splitreel.models.comfyui.loaders import mapping_model
 from splitreel.models.comfyui.runner import ComfyRunner
 from splitreel.nodes.model_proxy import launch_model
@@ -161,8 +161,8 @@ def changes():
     """On a card that holds the whole model: the bytes sent and uploaded for each change, in order."""
     rank, alive, report = Rank(PROFILES["2 x 5090"], 0), [], {}
 
-    def step(name, *loras):
-        merged = {key: entries for each in loras for key, entries in each.items()}
+    def step(name, *applied):
+        merged = {key: entries for each in applied for key, entries in each.items()}
         alive.append(merged)
         sent = loras.for_sending(merged, False, name)
         facts = rank.step("360p", compute=False, loras=sent, lora_version=name)

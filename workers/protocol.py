@@ -53,6 +53,16 @@ class Join:
 
 
 @record
+class OnPipe:
+    """Stands for an argument of type bytes, which follows on the worker's standard input.
+
+    So a pickle passes only from a process to its own children, and never through a socket.
+    """
+
+    size: int
+
+
+@record
 class Arguments:
     values: dict[str, Any]  # by name; what a worker keeps stands here as its name
     new: dict[str, Any]  # values to keep from now on

@@ -78,6 +78,9 @@ class Probe(ModelRunner):
     def whereabouts(self, ctx):
         return sys.executable, os.path.dirname(sys.modules["splitreel"].__file__), sys.flags.isolated
 
+    def lengths(self, ctx, values):
+        return [len(value) for value in values]
+
     def echo(self, ctx, value):
         return value
 

@@ -36,6 +36,14 @@ def test_code_does_not_cross(workers):
         ModelHandle(workers(2), "workers.worker.cancel:CancelToken", {}).call("hold")
 
 
+def test_bytes_reach_a_worker_through_its_own_pipe_and_no_socket(workers, monkeypatch):
+    handle, code, sent = ModelHandle(workers(2), PROBE, {}), [b"first" * 100_000, b"second"], []
+    send = Channel.send
+    monkeypatch.setattr(Channel, "send", lambda self, packet: (sent.append(packet), send(self, packet))[1])
+    assert handle.call("lengths", {"values": code}) == [[500_000, 6]] * 2
+    assert sent and all(packet.size + len(packet.header) < 2000 for packet in sent)
+
+
 def test_each_further_host_has_a_link_of_its_own(workers):
     hosts = ("main", "attic", "attic", "shed")
     links, *others = ModelHandle(workers(4), PROBE, {}).call("host_links", {"hosts": hosts, "slow": "shed"})

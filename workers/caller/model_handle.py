@@ -10,8 +10,8 @@ from collections.abc import Generator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ...parallel.packet import Packet
-from ..protocol import Arguments, Call, Cost
+from ...parallel.packet import Packet, map_leaves
+from ..protocol import Arguments, Call, Cost, OnPipe
 from . import executors
 from .app_hooks import current_hooks
 from .config import ParallelConfig
@@ -61,7 +61,8 @@ class ModelHandle:
     def call(self, method: str, arguments: dict[str, Any] | None = None, *, working_bytes: int = 0) -> list[Any]:
         """Run `method(ctx, **arguments)` on every rank and return the results by rank, on the CPU.
 
-        Arguments are tensors and plain data, and may hold `Reused` and `Versioned` values, or be `PerRank`.
+        Arguments are tensors and plain data, and may hold `Reused` and `Versioned` values, or be `PerRank`. Bytes
+        can go only to workers on this host.
         `working_bytes` is the GPU memory that one rank needs beside the weights.
         """
         deque(self.stream(method, arguments, working_bytes=working_bytes), maxlen=0)
@@ -73,6 +74,9 @@ class ModelHandle:
     ) -> Generator[tuple[int, Any], None, None]:
         """Like `call`, but yields (rank, piece) and leaves `results`. Use `closing`: closing it early cancels."""
         executor, key, parallel_config = self.executor, self._key, self.parallel_config
+        arguments, piped = _without_bytes(arguments or {})
+        if piped and executor.device_set.cluster:
+            raise ValueError("Code cannot be sent to another host.")
         with executors.turn_of(executor):
             try:
                 self._make_room(working_bytes)
@@ -84,9 +88,11 @@ class ModelHandle:
                 wishes = parallel_config.weights, parallel_config.layout, parallel_config.kernel
                 requests = [
                     Call(key, self._factory, self._source, method, each, dropped, *wishes)
-                    for each in _by_rank(input_cache.prepare(arguments or {}), self.size)
+                    for each in _by_rank(input_cache.prepare(arguments), self.size)
                 ]
                 pending = pool.submit(requests)
+                for worker in pool.workers if piped else ():
+                    worker.pipe(piped)
                 executor.forget(dropped)
                 executor.input_caches[key] = input_cache
                 executor.loads += loading
@@ -113,6 +119,19 @@ class ModelHandle:
             needed = None if weights is None else weights + working_bytes * gpus.count(gpu)
             executors.free_gpu(gpu, needed, but=self.executor)
             current_hooks().make_room(gpu, needed)
+
+
+def _without_bytes(arguments: dict[str, Any]) -> tuple[dict[str, Any], bytes]:
+    """The arguments with `OnPipe` in place of all bytes, and those bytes in order."""
+    found: list[bytes] = []
+
+    def set_aside(leaf: Any) -> Any:
+        if not isinstance(leaf, bytes):
+            return leaf
+        found.append(leaf)
+        return OnPipe(len(leaf))
+
+    return map_leaves(arguments, set_aside), b"".join(found)
 
 
 def _by_rank(arguments: Arguments, size: int) -> list[Arguments]:

@@ -82,8 +82,9 @@ def _spawn(device_set: DeviceSet, address: Address, token: str, rank: int, gpu: 
     process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=2, env=environment, **own_group)
     settings = {"parent": os.getpid(), "address": address, "token": token, "rank": rank, "gpu": gpu}
     assert process.stdin is not None
-    with suppress(OSError), process.stdin:  # a worker that has already died is reported by its exit code
+    with suppress(OSError):  # a worker that has already died is reported by its exit code
         process.stdin.write(json.dumps(settings).encode() + b"\n")
+        process.stdin.flush()
     return process
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import signal
 import subprocess
+import threading
 import time
 from collections import deque
 from dataclasses import dataclass, field
@@ -81,6 +82,17 @@ class WorkerHandle:
             return cause, "The system does that when host memory runs out: try fewer workers, or weights = stream."
         return cause, "Look for its last lines in the log; after a crash, try kernel = torch."
 
+    def pipe(self, data: bytes) -> None:
+        """Write to the worker's standard input, without waiting for it to read. It reads all before it replies."""
+
+        def write() -> None:
+            assert self.process is not None and self.process.stdin is not None
+            with contextlib.suppress(OSError, ValueError):  # a worker that has ended is reported by its channel
+                self.process.stdin.write(data)
+                self.process.stdin.flush()
+
+        threading.Thread(target=write, name="splitreel-pipe", daemon=True).start()
+
     def end(self) -> None:
         """Kill the worker. It holds nothing worth saving, and may be stopped or stuck in a driver."""
         if self.process:
@@ -90,8 +102,10 @@ class WorkerHandle:
 
     def reap(self) -> None:
         if self.process:
-            with contextlib.suppress(subprocess.TimeoutExpired):
+            with contextlib.suppress(subprocess.TimeoutExpired, OSError):
                 self.process.wait(5)
+                if self.process.stdin:
+                    self.process.stdin.close()
 
     def status(self) -> dict[str, Any]:
         return {

@@ -10,10 +10,12 @@ import logging
 import os
 import platform
 import queue
+import sys
 import threading
 import time
 import traceback
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from datetime import timedelta
 from typing import Any, NoReturn
 
@@ -26,7 +28,7 @@ from ...parallel.attention.kernels import Need
 from ...parallel.channel import Address, Channel, connect
 from ...parallel.group import Group
 from ...parallel.links import open_links
-from ...parallel.packet import Packet
+from ...parallel.packet import Packet, map_leaves
 from ...parallel.planner import Topology
 from .. import protocol
 from ..protocol import Deadlines
@@ -207,7 +209,8 @@ class Worker:
 
     def _call(self, call: protocol.Call) -> object:
         assert self._topology is not None
-        arguments, number = self._models.restore_arguments(call.key, call.arguments), self._job_number
+        sent = replace(call.arguments, values=map_leaves(call.arguments.values, self._read_pipe))
+        arguments, number = self._models.restore_arguments(call.key, sent), self._job_number
         if call.drop:
             self._models.drop(call.drop)
         ctx = WorkerContext(
@@ -235,6 +238,13 @@ class Worker:
             return getattr(runner, call.method)(ctx, **arguments)
         finally:
             self._idle = ctx.idle
+
+    def _read_pipe(self, leaf: object) -> object:
+        if not isinstance(leaf, protocol.OnPipe):
+            return leaf
+        if self._roots is not None:
+            raise ValueError("A worker takes code only from the process that started it.")
+        return sys.stdin.buffer.read(leaf.size)
 
     def _chooser(self, override: str) -> Kernels:
         if override not in self._kernels:

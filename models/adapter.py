@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
 from ..parallel.layout import Layout, Mesh
@@ -47,6 +48,10 @@ class ModelAdapter(ABC, Generic[Inputs, Shard]):
     def set_loras(self, ctx: WorkerContext, loras: Any, manager: WeightManager) -> None:
         """Change from the present LoRAs to these. Called on all ranks, and only when they differ from the last."""
         raise ValueError("This model takes no LoRAs.")
+
+    def first_use_check(self, ctx: WorkerContext, inputs: Inputs) -> Callable[[], None] | None:
+        """A check that must pass before this call is split, if any is due. All ranks run it, with weights in place."""
+        return None
 
     def check_split(self, ctx: WorkerContext) -> None:
         """Raise unless splitting gives the unsplit result. Called on all ranks, before the first call."""

@@ -23,6 +23,7 @@ class Change:
     what: str  # such as "a hook on decoder.conv_in"
     path: str  # of the module or the method
     code: object  # the foreign function or class
+    is_on_instance: bool = False  # an attribute that hides a method, as an object patch would
 
     def __str__(self) -> str:
         return f"{self.what} ({name_of(self.code)})"
@@ -34,9 +35,7 @@ def find_changes(root: nn.Module, name: str, stock: Collection[str]) -> Iterator
     for path, module in root.named_modules(prefix=name):
         if is_compiled(module):  # it computes what the module inside it does, and that comes next
             continue
-        for hook in (*module._forward_pre_hooks.values(), *module._forward_hooks.values()):
-            yield Change(f"a hook on {path}", path, hook)
-        yield from replaced_methods(module, path)
+        yield from _instance_changes(module, path)
         # diffusers keeps an attention's code in its processor, which is no module.
         for kind in (type(module), type(vars(module).get("processor", module))):
             for each in kind.__mro__[:-1] if kind not in seen else ():
@@ -44,36 +43,53 @@ def find_changes(root: nn.Module, name: str, stock: Collection[str]) -> Iterator
                 seen.add(each)
 
 
-class Watch:
-    """`find_changes` before every call. A search takes too long for that, so it is repeated only if something moved.
+def find_root_changes(root: nn.Module, name: str, stock: Collection[str]) -> Iterator[Change]:
+    """Quicker than `find_changes`: only in `root` itself and its classes' `forward`, not in its parts."""
+    yield from _instance_changes(root, name)
+    for kind in type(root).__mro__[:-1]:
+        yield from _class_changes(kind, name, stock, ["forward"])
 
-    It also covers the functions of the files that define `root`'s classes, and of the `helpers` that those call.
-    """
+
+class Glance:
+    """A quick look at which code is in `root`, in its classes, in the files that define those, and in `helpers`."""
+
+    def __init__(self, root: nn.Module, stock: Collection[str], helpers: Sequence[ModuleType] = ()) -> None:
+        modules = self._modules = list(root.modules())
+        classes = {each for kind in set(map(type, modules)) for each in kind.__mro__[:-1]}
+        homes = {kind.__module__ for kind in classes if kind.__module__.partition(".")[0] != "torch"}
+        self.files = [*helpers, *(sys.modules[home] for home in homes if home.partition(".")[0] in stock)]
+        # A new method or hook lengthens one of these, and a replaced child or function shows among the identities.
+        self._sized = [part for each in modules for part in (vars(each), each._forward_pre_hooks, each._forward_hooks)]
+        self._tables = [each._modules for each in modules if each._modules] + [*map(vars, [*classes, *self.files])]
+        self._methods = [(vars(each), name) for each in modules for name in _hidden_methods(each)]
+        self._seen = self._look()
+
+    def has_changed(self) -> bool:
+        return self._look() != self._seen
+
+    def _look(self) -> list[object]:
+        entries = chain.from_iterable(table.values() for table in self._tables)
+        methods = (table.get(name) for table, name in self._methods)
+        return [*map(type, self._modules), *map(len, self._sized), *map(id, entries), *methods]
+
+
+class Watch:
+    """A search for changes before every call. That takes long, so it is repeated only if something has moved."""
 
     def __init__(self, root: nn.Module, name: str, stock: Collection[str], helpers: Sequence[ModuleType] = ()) -> None:
         self._root, self._name, self._stock, self._helpers = root, name, stock, helpers
-        self._seen: list[object] | None = None
+        self._glance: Glance | None = None
+        self._changes: list[Change] = []
 
     def changes(self) -> list[Change]:
-        return self._changes if self._seen is not None and self._glance() == self._seen else self.search()
-
-    def search(self) -> list[Change]:
-        modules = self._modules = list(self._root.modules())
-        classes = {each for kind in set(map(type, modules)) for each in kind.__mro__[:-1]}
-        homes = {kind.__module__ for kind in classes if kind.__module__.partition(".")[0] != "torch"}
-        files = [*self._helpers, *(sys.modules[home] for home in homes if home.partition(".")[0] in self._stock)]
-        self._changes: list[Change] = [*find_changes(self._root, self._name, self._stock)]
-        self._changes += [change for file in files for change in _replaced_functions(file, self._stock)]
-        # A new method or hook lengthens one of these, and a replaced child or function shows among the identities.
-        self._sized = [part for each in modules for part in (vars(each), each._forward_pre_hooks, each._forward_hooks)]
-        self._tables = [each._modules for each in modules if each._modules] + [*map(vars, [*classes, *files])]
-        self._tables += [vars(each) for each in modules if vars(each).keys() & _method_names(type(each))]
-        self._seen = self._glance()
+        """What `find_changes` finds, and replaced functions in the files that a `Glance` covers."""
+        if self._glance is None or self._glance.has_changed():
+            self._glance = Glance(self._root, self._stock, self._helpers)
+            self._changes = [*find_changes(self._root, self._name, self._stock)]
+            self._changes += [
+                change for file in self._glance.files for change in _replaced_functions(file, self._stock)
+            ]
         return self._changes
-
-    def _glance(self) -> list[object]:
-        entries = chain.from_iterable(table.values() for table in self._tables)
-        return [*map(type, self._modules), *map(len, self._sized), *map(id, entries)]
 
 
 def is_compiled(module: object) -> bool:
@@ -83,11 +99,11 @@ def is_compiled(module: object) -> bool:
 
 def replaced_methods(owner: object, path: str) -> Iterator[Change]:
     """Methods of `owner`'s class that the instance hides. One that was merely put back is no change."""
-    for name in sorted(vars(owner).keys() & _method_names(type(owner))):
+    for name in sorted(_hidden_methods(owner)):
         value, original = vars(owner)[name], getattr(type(owner), name)
         is_own = getattr(value, "__func__", None) is original and getattr(value, "__self__", None) is owner
         if callable(value) and not is_own:
-            yield Change(f"a replaced {path}.{name}", f"{path}.{name}", value)
+            yield Change(f"a replaced {path}.{name}", f"{path}.{name}", value, is_on_instance=True)
 
 
 def name_of(code: object) -> str:
@@ -102,21 +118,29 @@ def function_in(code: object) -> FunctionType | None:
     return code if isinstance(code, FunctionType) else None
 
 
-def _class_changes(kind: type, path: str, stock: Collection[str]) -> Iterator[Change]:
+def _instance_changes(module: nn.Module, path: str) -> Iterator[Change]:
+    for hook in (*module._forward_pre_hooks.values(), *module._forward_hooks.values()):
+        yield Change(f"a hook on {path}", path, hook)
+    yield from replaced_methods(module, path)
+
+
+def _class_changes(kind: type, path: str, stock: Collection[str], names: Sequence[str] = ()) -> Iterator[Change]:
     package = kind.__module__.partition(".")[0]
     if package not in stock and package not in _HELPER_PACKAGES:
         yield Change(f"a foreign class as {path}", path, kind)
     elif package in stock and kind is not nn.Module:
-        for name, value in vars(kind).items():
-            function = function_in(value) if not name.startswith("__") else None
+        for name in names or vars(kind):
+            function = function_in(vars(kind).get(name)) if not name.startswith("__") else None
             if function and function.__globals__["__name__"].partition(".")[0] not in (*stock, *_HELPER_PACKAGES):
                 yield Change(f"a replaced {kind.__name__}.{name}", f"{path}.{name}", function)
 
 
-def _method_names(kind: type) -> frozenset[str]:
+def _hidden_methods(owner: object) -> set[str]:
+    """The names of its class's methods that `owner` has attributes for."""
+    kind = type(owner)
     if kind not in _methods_by_class:
         _methods_by_class[kind] = frozenset(name for name in dir(kind) if inspect.isfunction(getattr(kind, name, None)))
-    return _methods_by_class[kind]
+    return vars(owner).keys() & _methods_by_class[kind]
 
 
 def _replaced_functions(file: ModuleType, stock: Collection[str]) -> Iterator[Change]:

@@ -80,12 +80,19 @@ class TransformerRunner(ModelRunner):
         ctx.note("layout", f"{plan.layout} on {plan.layout.workers} of {ctx.group.size} workers ({plan.why})")
         mesh = Mesh.of(ctx.group, plan.layout)
         ctx.idle = mesh is None
+        check = adapter.first_use_check(ctx, inputs) if plan.layout.workers > 1 else None
+        if mesh is not None:
+            working = adapter.activation_bytes(inputs, plan.layout) + adapter.scratch_bytes(ctx, inputs, plan.layout)
+            self.weights.place(room - working - extra_bytes, keep_blocks=ctx.weights != "stream")
+        elif check:
+            self.weights.place(0, keep_blocks=False)
+        if check:
+            with self.weights.running(ctx.check_cancelled):
+                check()
         if mesh is None:
             for _ in range(adapter.num_passes(inputs, plan.layout)):
                 self.weights.idle_pass(ctx.check_cancelled)
             return None
-        working = adapter.activation_bytes(inputs, plan.layout) + adapter.scratch_bytes(ctx, inputs, plan.layout)
-        self.weights.place(room - working - extra_bytes, keep_blocks=ctx.weights != "stream")
         self._warn_of_disk(ctx)
         with self.weights.running(ctx.check_cancelled):
             return adapter.run_shard(ctx, inputs, mesh)
@@ -118,7 +125,10 @@ class TransformerRunner(ModelRunner):
         @cache
         def weights_under(layout: Layout) -> WeightPlan:
             activations = adapter.activation_bytes(inputs, layout)
-            return plan_weights(ctx.weights, budgets, layout.workers, activations, ctx.topology)
+            # An idle rank could not know which blocks' shards the others are about to ask for.
+            can_shard = work.calls_each_block_once or layout.workers == len(budgets)
+            sizes = budgets if can_shard else [budget._replace(shardable=0) for budget in budgets]
+            return plan_weights(ctx.weights, sizes, layout.workers, activations, ctx.topology)
 
         def fetch_seconds(layout: Layout) -> float:
             weights = weights_under(layout)

@@ -11,7 +11,7 @@ from comfy.ldm.lightricks import av_model, model
 from comfy.ldm.modules import attention
 
 from ..models.comfyui import loras
-from ..models.guard import Change, name_of
+from ..models.guard import Change
 from ..parallel.packet import NotPlainData, check_plain
 from .culprits import Cause
 
@@ -19,34 +19,37 @@ STOCK_PACKAGES = ("comfy", "torch")
 NETWORK_PREFIX = "diffusion_model."
 # Run around the network, in ComfyUI's process.
 _CALLER_SIDE = ("wrappers", "callbacks")
-_BLOCK_PATCHES = ("patches", "patches_replace")
+_PATCHES = ("patches_replace", "optimized_attention_override")
+
+STOCK_MULTI_GPU = Cause("ComfyUI's own multi-GPU split", fix="The launcher splits guidance too, so remove that node")
 
 
 def in_patcher(patcher: Any) -> Iterator[Cause]:
-    for key, value in patcher.object_patches.items():
-        if key.startswith(NETWORK_PREFIX):
-            yield Cause(f'the object patch "{key}"', value)
     for key, wrappers in patcher.weight_wrapper_patches.items():
         yield Cause(f'the weight wrapper on "{key}"', wrappers[0])
     for key, injections in patcher.injections.items():
         if injections:
             yield Cause(f'the injection "{key}"', injections[0].inject, "If it is a LoRA, apply it with Load LoRA")
     if patcher.get_additional_models_with_key("multigpu"):
-        yield Cause("ComfyUI's own multi-GPU split", fix="The launcher splits guidance too, so remove that node")
-    yield from in_weight_patches(patcher.patches)
+        yield STOCK_MULTI_GPU
 
 
 def in_weight_patches(patches: loras.Patches) -> Iterator[Cause]:
     for key in loras.unsendable(patches):
-        yield Cause(f"the weight patch on {key}", fix="Ordinary LoRAs work. For a merged model, save it and load that")
+        fix = "Ordinary LoRAs work. For a merge of quantised models, save it and load that"
+        yield Cause(f"the weight patch on {key}", fix=fix)
 
 
 def in_changes(changes: Iterable[Change], patched_by_others: Container[str] = ()) -> Iterator[Cause]:
+    return (Cause(str(change), change.code) for change in lasting(changes, patched_by_others))
+
+
+def lasting(changes: Iterable[Change], patched_by_others: Container[str]) -> Iterator[Change]:
     """Leaves out the object patches of other branches of the graph, which ComfyUI undoes by itself."""
     for change in changes:
         parts = change.path.split(".")
         if not any(".".join(parts[:depth]) in patched_by_others for depth in range(1, len(parts) + 1)):
-            yield Cause(str(change), change.code)
+            yield change
 
 
 def in_layer_attention(network: Any, options: dict[str, Any]) -> Iterator[Cause]:
@@ -66,24 +69,20 @@ def in_inputs(inputs: dict[str, Any]) -> Iterator[Cause]:
 
 
 def in_options(options: dict[str, Any]) -> Iterator[Cause]:
-    for key, value in options.items():
-        if key in _BLOCK_PATCHES:
-            for kind, patches in value.items():
-                for patch in patches.values() if isinstance(patches, dict) else patches:
-                    yield Cause(f'the block patch "{kind}" ({name_of(patch)})', patch)
-        elif key == "optimized_attention_override":
-            if backend_name(options) is None:
-                fix = "Remove that node, and choose the attention with ComfyUI's flags"
-                yield Cause(f"the attention override {name_of(value)}", value, fix)
+    """Apart from block patches and an attention override, which `PatchFinder` deals with."""
+    for key, value in own_options(options).items():
         # Samplers and wrappers keep their own objects here. Those that the network never reads can stay.
-        elif key not in _CALLER_SIDE and _network_reads(key) and (problem := _why_not_plain(value)):
+        if _network_reads(key) and (problem := _why_not_plain(value)):
             yield Cause(f'the option "{key}" ({problem})', value)
 
 
+def own_options(options: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in options.items() if key not in (*_CALLER_SIDE, *_PATCHES)}
+
+
 def plain_options(options: dict[str, Any]) -> dict[str, Any]:
-    """The transformer options that go to the workers."""
-    staying = (*_CALLER_SIDE, *_BLOCK_PATCHES)
-    return {key: value for key, value in options.items() if key not in staying and not _why_not_plain(value)}
+    """The transformer options that go to the workers as data."""
+    return {key: value for key, value in own_options(options).items() if not _why_not_plain(value)}
 
 
 def backend_name(options: dict[str, Any]) -> str | None:

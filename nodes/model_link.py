@@ -8,29 +8,34 @@ from __future__ import annotations
 import inspect
 import uuid
 import weakref
-from collections.abc import Iterable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable
+from functools import cache, partial
 from typing import Any
 
 import comfy.hooks
 import comfy.model_management as mm
 import torch
-from comfy.ldm.modules import attention
 from comfy.patcher_extension import WrappersMP
 
-from ..models.comfyui import loras
-from ..models.comfyui.adapter import Arguments, ComfyModel
-from ..models.guard import Watch
+from ..models.comfyui import compiling, gguf_files, loras, merges
+from ..models.comfyui.adapter import ComfyInputs
+from ..models.comfyui.kernels import torch_settings
+from ..models.comfyui.model import Arguments, ComfyModel
+from ..models.comfyui.patches.pickling import Unsendable
+from ..models.comfyui.patches.running import PatchFailed
+from ..models.comfyui.patches.sending import Patch
 from ..models.handle import TransformerHandle
 from ..parallel.layout import Layout
 from ..parallel.packet import map_leaves
 from ..workers.caller import executors
 from ..workers.caller.config import ParallelConfig
+from ..workers.caller.errors import WorkerError
 from ..workers.caller.input_cache import Reused
 from . import causes
 from .culprits import Cause
 from .fallback import Fallback
-from .sources import Source
+from .patch_finder import ONE_HOST_ONLY, PatchFinder
+from .sources import Source, model_files_in_prompt
 
 _RUNNER = "models.comfyui.runner:ComfyRunner"
 _ADAPTER = "models.comfyui.adapter:ComfyAdapter"
@@ -44,6 +49,7 @@ _PATCHER_FIELDS = (
     "injections",
     "hook_patches",
 )
+_signature = cache(inspect.signature)
 
 
 class ModelLink:
@@ -55,7 +61,8 @@ class ModelLink:
         self.handle = TransformerHandle(parallel_config, _ADAPTER, source.origin, stock.model_size(), _RUNNER)
         model = ComfyModel.of(network)
         assert model is not None
-        self._model, self._watch = model, Watch(network, "diffusion_model", causes.STOCK_PACKAGES, [attention])
+        self._model, self._gguf_pack = model, gguf_files.pack_of(model.widest_layer)
+        self._finder = PatchFinder(stock, model, self._gguf_pack, parallel_config.device_set().cluster is None)
         self._patcher: Any = lambda: None
         self._is_checked = self.is_loading = False
         self._late_causes: list[Cause] = []
@@ -63,6 +70,7 @@ class ModelLink:
         self._room: int | None = None  # that was asked for when it was loaded
         self._hooks_version = self._applied_hooks_version = ""
         self._loras: dict[str, Any] = {"lora_version": object()}
+        self._weight_patches: tuple[object, loras.Patches] = (None, {})  # by the patcher's version of them
 
     @property
     def is_unsplit(self) -> bool:
@@ -77,6 +85,7 @@ class ModelLink:
         if self.is_unsplit:
             self._unsplit.clean_hooks()
         self._unsplit, self._room, self._is_checked, self._late_causes = None, None, False, []
+        self._weight_patches = (None, {})  # they would keep a LoRA alive
 
     def hooks_changed(self) -> None:
         self._hooks_version = uuid.uuid4().hex
@@ -90,24 +99,23 @@ class ModelLink:
     def standing_causes(self, patcher: Any) -> list[Cause]:
         """All that is known before the first call."""
         options = patcher.model_options.get("transformer_options", {})
-        return [
+        found = [
+            *self._finder.find(patcher, options).causes,
             *causes.in_patcher(patcher),
+            *causes.in_weight_patches(self._weight_patches_of(patcher)),
             *causes.in_options(options),
-            *causes.in_changes(self._watch.search(), self.stock.object_patches_backup),
             *causes.in_layer_attention(self.network, options),
             *self.source.changed_weights(self.stock, self.network),
         ]
+        if self._gguf_pack and not self._finder.can_send_code:
+            found.append(Cause("a GGUF model", fix=ONE_HOST_ONLY, loader_of="model"))
+        return found
 
-    def runs_split(self, in_call: Iterable[Cause] = (), room: int = 0) -> bool:
+    def runs_split(self, in_call: Iterable[Cause] = (), room: Callable[[], int] = int) -> bool:
         """Whether the next call goes to the workers. If not, the weights are now here, with `room` to work in."""
-        patcher = self._patcher()
-        if patcher is None:
-            raise ValueError("A node called the model without loading it through ComfyUI. Wire it before the launcher.")
+        patcher = self._patcher_in_use()
         if not self.is_unsplit:
-            if self._is_checked:
-                found = list(causes.in_changes(self._watch.changes(), self.stock.object_patches_backup))
-            else:
-                found = [*self.standing_causes(patcher), *self._late_causes]
+            found = [] if self._is_checked else [*self.standing_causes(patcher), *self._late_causes]
             found += [*in_call, *causes.in_weight_patches(patcher.get_combined_hook_patches(patcher.current_hooks))]
             if not found:
                 self._is_checked = True
@@ -115,8 +123,14 @@ class ModelLink:
             self._fallback.report("Sampling", found)
             executors.release_models()
             self._unsplit = self.stock_patcher(patcher)
-        self._make_ready(patcher, room)
+        self._make_ready(patcher, room())
         return False
+
+    def _patcher_in_use(self) -> Any:
+        patcher = self._patcher()
+        if patcher is None:
+            raise ValueError("A node called the model without loading it through ComfyUI. Wire it before the launcher.")
+        return patcher
 
     def stock_patcher(self, patcher: Any) -> Any:
         """What the launched `patcher` would be without the launcher, as far as the network goes."""
@@ -151,23 +165,25 @@ class ModelLink:
     @torch.compiler.disable
     def call(self, *args: Any, **kwargs: Any) -> Any:
         """In place of calling the network, which runs its hooks too."""
-        if self.runs_split(room=self._room_for(args, kwargs)):
+        if self.runs_split(self._finder.around_network(), partial(self._room_for, args, kwargs)):
             return self._forward_split(args, kwargs)
         return self._unsplit.model.diffusion_model(*args, **kwargs)
 
     @torch.compiler.disable
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """In place of the `forward` of the network's class."""
-        if self.runs_split(room=self._room_for(args, kwargs)):
+        if self.runs_split(self._finder.around_network(), partial(self._room_for, args, kwargs)):
             return self._forward_split(args, kwargs)
         return type(self.network).forward(self._unsplit.model.diffusion_model, *args, **kwargs)
 
     def read_text(self, context: torch.Tensor, **options: Any) -> Any:
         """In place of the `preprocess_text_embeds` of the network's class."""
-        if not self.runs_split():
+        if not self.runs_split(self._finder.find(self._patcher_in_use(), {}).causes):
             return type(self.network).preprocess_text_embeds(self._unsplit.model.diffusion_model, context, **options)
-        room = 8 * mm.module_size(self._model.widest_layer)  # a layer of a text connector, with room to patch it
+        layer: Any = self._model.widest_layer
+        room = 16 * layer.in_features * layer.out_features  # a layer of a text connector, with room to patch it
         arguments = {"context": Reused(context), "options": options, "working_bytes": room, **self._sent_loras()}
+        arguments["dequantiser"] = self._dequantiser()
         return self.handle.call("read_text", arguments, working_bytes=room)[0].to(context.device)
 
     def _room_for(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> int:
@@ -178,30 +194,64 @@ class ModelLink:
     def _forward_split(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """The network's outer `forward` runs here, with wrappers such as EasyCache. Ours is the innermost."""
         forward = type(self.network).forward
-        bound = inspect.signature(forward).bind(self.network, *args, **kwargs)
+        bound = _signature(forward).bind(self.network, *args, **kwargs)
         options = bound.arguments.setdefault("transformer_options", {})
         wrappers = options.get("wrappers", {})
         around = {**wrappers.get(WrappersMP.DIFFUSION_MODEL, {}), "splitreel": [self._innermost]}
-        with ExitStack() as undo:
-            undo.callback(options.update, wrappers=wrappers)
-            options["wrappers"] = {**wrappers, WrappersMP.DIFFUSION_MODEL: around}
+        options["wrappers"] = {**wrappers, WrappersMP.DIFFUSION_MODEL: around}
+        try:
             return forward(*bound.args, **bound.kwargs)
+        finally:
+            options["wrappers"] = wrappers
 
     @torch.compiler.disable
     def _innermost(self, _executor: Any, *args: Any, **kwargs: Any) -> Any:
-        bound = inspect.signature(type(self.network)._forward).bind(self.network, *args, **kwargs).arguments
+        bound = _signature(type(self.network)._forward).bind(self.network, *args, **kwargs).arguments
         arguments: Arguments = {name: bound[name] for name in list(bound)[1:] if name != "kwargs"}
         arguments |= bound.get("kwargs", {})
-        options = arguments.get("transformer_options") or {}
-        if not self.runs_split(
-            [*causes.in_options(options), *causes.in_inputs(arguments)], self._room_for(args, kwargs)
-        ):
-            return self._unsplit.model.diffusion_model._forward(*args, **kwargs)
+        options, room = arguments.get("transformer_options") or {}, partial(self._room_for, args, kwargs)
+        found = self._finder.find(self._patcher_in_use(), options)
+        if self.runs_split([*found.causes, *causes.in_options(options), *causes.in_inputs(arguments)], room):
+            try:
+                return self._on_workers(arguments, options, found.patches)
+            except Unsendable as error:
+                self.runs_split(self._finder.give_up(found.patches, str(error)), room)
+        return self._unsplit.model.diffusion_model._forward(*args, **kwargs)
+
+    def _on_workers(self, arguments: Arguments, options: dict[str, Any], patches: list[Patch]) -> Any:
+        """Raises Unsendable if the patches turn out not to run there. Nothing has changed here in that case."""
+        parcel = self._finder.packer.pack(patches, causes.own_options(options)) if patches else None
         arguments = self._model.for_sending(arguments | {"transformer_options": causes.plain_options(options)})
-        sent = {name: value if name in _CHANGING else map_leaves(value, _reused) for name, value in arguments.items()}
+        inputs = ComfyInputs(
+            arguments={
+                name: value if name in _CHANGING else map_leaves(value, _reused) for name, value in arguments.items()
+            },
+            backend=causes.backend_name(options),
+            settings=torch_settings(),
+            compile=compiling.options_of(self._patcher()),
+            patches=parcel.sent if parcel else None,
+            dequantiser=self._dequantiser(),
+        )
         working = self._model.activation_bytes(arguments, Layout())  # one worker may get all the work
-        inputs = {"arguments": sent, "backend": causes.backend_name(options)}
-        return self._model.merge(self.handle.forward(inputs, working, **self._sent_loras()), arguments)
+        try:
+            results = self.handle.forward(inputs, working, **self._sent_loras())
+        except WorkerError as error:
+            kind, _, reason = error.cause.partition(": ")
+            if kind != PatchFailed.__name__:
+                raise
+            self.handle.executor.forget_error()
+            raise Unsendable(reason) from None
+        if parcel and results[0]["outcome"]:
+            parcel.commit(results[0]["outcome"], options, self.stock.load_device)
+        return self._model.merge([result["shard"] for result in results], arguments)
+
+    def _dequantiser(self) -> gguf_files.SentDequantiser | None:
+        return gguf_files.dequantiser_of(self._model.widest_layer) if self._gguf_pack else None
+
+    def _weight_patches_of(self, patcher: Any) -> loras.Patches:
+        if self._weight_patches[0] != patcher.patches_uuid:
+            self._weight_patches = patcher.patches_uuid, merges.by_file(patcher.patches, model_files_in_prompt())
+        return self._weight_patches[1]
 
     def _sent_loras(self) -> dict[str, Any]:
         """The arguments that give a call the weight patches of the patcher in use, and of its conditioning's hooks."""
@@ -210,7 +260,8 @@ class ModelLink:
         version = f"{patcher.patches_uuid} {patcher.force_cast_weights} {self._hooks_version if hooked else ''}"
         is_plain = not (patcher.patches or hooked or patcher.force_cast_weights)
         if self._loras["lora_version"] != (None if is_plain else version):
-            patches = patcher.patches | {key: patcher.patches.get(key, []) + more for key, more in hooked.items()}
+            own = self._weight_patches_of(patcher)
+            patches = own | {key: own.get(key, []) + more for key, more in hooked.items()}
             sent = loras.for_sending(patches, patcher.force_cast_weights, version)
             self._loras = {"loras": sent, "lora_version": None if is_plain else version}
         return self._loras

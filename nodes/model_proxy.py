@@ -10,8 +10,9 @@ import comfy.model_patcher
 import torch
 from comfy.patcher_extension import WrappersMP
 
-from ..models.comfyui.adapter import ComfyModel
+from ..models.comfyui import gguf_files
 from ..models.comfyui.host import interface_changed
+from ..models.comfyui.model import ComfyModel
 from ..models.guard import is_compiled, replaced_methods
 from ..parallel.hooks import replaced
 from ..workers.caller import executors
@@ -21,20 +22,25 @@ from .causes import NETWORK_PREFIX
 from .culprits import Cause
 from .fallback import Fallback
 from .model_link import ModelLink, network_of
-from .sources import find_source
+from .sources import find_gguf_source, find_source
 
 
 def launch_model(model: Any, parallel_config: ParallelConfig, fallback: Fallback | None = None) -> Any:
     """A clone of the patcher `model`, with its LoRAs and options, whose network runs on workers wherever it can."""
     fallback = fallback or Fallback()
+    # Another branch's object patches may still be in the network. ComfyUI puts them in again whenever it loads that.
+    (model.link.stock if isinstance(model, RemotePatcher) else model).unpatch_model(unpatch_weights=False)
     if isinstance(model, RemotePatcher):  # a second launcher takes over from the first
         link = ModelLink(model.link.stock, model.link.source, parallel_config, fallback)
     else:
         network = network_of(model)
-        if ComfyModel.of(network) is None:
+        if (family := ComfyModel.of(network)) is None:
             what = f"a {type(model.model).__name__} model, which is not LTX"
             return _unsplit(model, [Cause(what, fix="Bypass the launcher for it", loader_of="model")], fallback)
-        source = find_source(model, network, network.dtype, "model", fallback.launcher_id)
+        if gguf_files.pack_of(family.widest_layer):
+            source = find_gguf_source(model, network, fallback.launcher_id)
+        else:
+            source = find_source(model, network, network.dtype, "model", fallback.launcher_id)
         if isinstance(source, Cause):
             return _unsplit(model, [source, *causes.in_patcher(model)], fallback)
         link = ModelLink(model, source, parallel_config, fallback)
@@ -63,7 +69,7 @@ def _bound_to_base(model: Any) -> Iterator[Cause]:
         if is_method or key == "diffusion_model":
             yield Cause(f'the object patch "{key}"', value)
     if model.get_additional_models_with_key("multigpu"):
-        yield Cause("ComfyUI's own multi-GPU split", fix="The launcher splits guidance too, so remove that node")
+        yield causes.STOCK_MULTI_GPU
 
 
 def _unsplit(model: Any, found: list[Cause], fallback: Fallback) -> Any:
@@ -145,7 +151,7 @@ def _hollow_base(link: ModelLink) -> Any:
             if name != "diffusion_model":
                 super().__setattr__(name, value)
             elif value is proxy or (is_compiled(value) and any(value._orig_mod is n for n in (proxy, link.network))):
-                self.__dict__[name] = proxy  # the workers' blocks are not compiled, which changes no video
+                self.__dict__[name] = proxy  # the workers compile their own blocks
             else:
                 self.__dict__[name] = value
                 link.add_cause(Cause(f"a {type(value).__name__} in place of the network", value))

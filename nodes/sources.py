@@ -7,7 +7,7 @@ and one is taken if it gives the same layers, settings and weights.
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,10 +17,11 @@ import folder_paths
 import torch
 from torch import nn
 
-from ..models.comfyui import loaders
+from ..models.comfyui import gguf_files, loaders
 from ..models.comfyui.likeness import WeightSamples, first_other_setting
+from ..parallel.weights.checkpoint import map_safetensors
 from .causes import NETWORK_PREFIX
-from .culprits import Cause, upstream_of
+from .culprits import Cause, Node, running_prompt, upstream_of
 
 logger = logging.getLogger("splitreel")
 
@@ -35,7 +36,7 @@ _STOCK_LOADERS = {
 @dataclass(frozen=True)
 class Source:
     origin: loaders.Origin
-    call: loaders.LoaderCall
+    call: loaders.LoaderCall | None  # None for a GGUF file
     samples: WeightSamples
     prefix: str  # of the module's weights in the patcher
 
@@ -53,7 +54,9 @@ def find_source(
     prefix = NETWORK_PREFIX if input_name == "model" else ""
 
     def source_of(call: loaders.LoaderCall) -> Source:
-        return Source(loaders.describe(call, dtype), call, WeightSamples(Path(call[1][0]), module), prefix)
+        path = Path(call[1][0])
+        stored = map_safetensors(path) if _is_safetensors(path) else {}
+        return Source(loaders.describe(call, dtype), call, WeightSamples(stored, module), prefix)
 
     if recorded := loaders.recorded_call(patcher):
         try:
@@ -73,15 +76,40 @@ def find_source(
     return Cause(f"a {input_name} that no stock loader gives", fix=_STOCK_WAY, loader_of=input_name)
 
 
-def _likely_calls(patcher: Any, input_name: str, launcher_id: str | None) -> Iterator[loaders.LoaderCall]:
+def find_gguf_source(patcher: Any, network: Any, launcher_id: str | None) -> Source | Cause:
+    """For a network whose layers are ComfyUI-GGUF's."""
+    for path in _files_named(upstream_of(launcher_id, "model"), ["unet_gguf"]):
+        stored = {name: tensor.data for name, tensor in gguf_files.map_file(path).items()}
+        source = Source(gguf_files.describe(path, patcher.model), None, WeightSamples(stored, network), NETWORK_PREFIX)
+        if not source.samples.lacking and not any(source.changed_weights(patcher, network)):
+            return source
+    return Cause("a model that no single GGUF file holds", fix="Load it with Unet Loader (GGUF)", loader_of="model")
+
+
+def model_files_in_prompt() -> Iterator[Path]:
+    files = _files_named(running_prompt().nodes.values(), _STOCK_LOADERS["model"])
+    return filter(_is_safetensors, files)
+
+
+def _is_safetensors(path: Path) -> bool:
+    return path.suffix.lower() in (".safetensors", ".sft")
+
+
+def _files_named(nodes: Iterable[Node], folders: Collection[str]) -> Iterator[Path]:
     """Only files that ComfyUI lists in its models folders are tried, never a path from a widget."""
+    for node in nodes:
+        for value in node["inputs"].values():
+            for folder in folders:
+                if isinstance(value, str) and value in folder_paths.get_filename_list(folder):
+                    yield Path(folder_paths.get_full_path(folder, value))
+
+
+def _likely_calls(patcher: Any, input_name: str, launcher_id: str | None) -> Iterator[loaders.LoaderCall]:
     fast_fp8 = input_name == "model" and patcher.model.model_config.optimizations.get("fp8")
     options = [{"fp8_optimizations": True} if fast_fp8 else {}] if input_name == "model" else []
-    for node in upstream_of(launcher_id, input_name):
-        for value in node["inputs"].values():
-            for folder, loader in _STOCK_LOADERS[input_name].items():
-                if isinstance(value, str) and value in folder_paths.get_filename_list(folder):
-                    yield getattr(comfy.sd, loader), (folder_paths.get_full_path(folder, value), *options)
+    for folder, loader in _STOCK_LOADERS[input_name].items():
+        for path in _files_named(upstream_of(launcher_id, input_name), [folder]):
+            yield getattr(comfy.sd, loader), (str(path), *options)
 
 
 def _load_mapped(call: loaders.LoaderCall, input_name: str, dtype: torch.dtype) -> Any:

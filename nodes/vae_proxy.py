@@ -66,6 +66,7 @@ def launch_vae(vae: Any, parallel_config: ParallelConfig, fallback: Fallback | N
     launched: Any = object.__new__(LaunchedVAE)
     vars(launched).update(vars(vae))
     launched.source, launched.fallback, launched.loaded_dtype = source, fallback, vae.vae_dtype
+    launched.watch = Watch(model.decoder, "decoder", STOCK_PACKAGES)
     launched.handle = ModelHandle(parallel_config, _RUNNER, source.origin | {"dtype": vae.vae_dtype}, vae.model_size())
     if fallback.mode == "error":
         launched.runs_split()
@@ -91,10 +92,21 @@ def _own_changes(vae: Any) -> Iterator[Cause]:
     yield from in_changes(change for change in replaced_methods(vae, "vae") if ".decode" in change.path)
 
 
+def _unknown_object_patches(patcher: Any) -> dict[str, Any]:
+    """Leaves out KJNodes' Patch Triton VAE, which fuses a norm with its activation. Workers compute the two apart."""
+    patches = patcher.object_patches
+    fused = [name for name, patch in patches.items() if type(patch).__name__ == "FusedPixelNorm"]
+    owners = {name.rpartition(".")[0] for name in fused if patches[name].silu}
+    activations = {f"{owner}.{name}" for owner in owners for name in ("non_linearity", "conv_act")}
+    dropped = {name for name in activations if type(patches.get(name)) is torch.nn.Identity}
+    return {name: patch for name, patch in patches.items() if name not in (*fused, *dropped)}
+
+
 class LaunchedVAE(comfy.sd.VAE):
     handle: ModelHandle
     source: Source
     fallback: Fallback
+    watch: Watch
     loaded_dtype: torch.dtype  # on the workers
 
     def runs_split(self) -> bool:
@@ -103,9 +115,9 @@ class LaunchedVAE(comfy.sd.VAE):
         found = [
             *_own_changes(self),
             *(Cause(f"a patch on {name}") for name in patcher.patches),
-            *(Cause(f"a patch on {name}", patch) for name, patch in patcher.object_patches.items()),
+            *(Cause(f"a patch on {name}", patch) for name, patch in _unknown_object_patches(patcher).items()),
             *in_changes(change for change in replaced_methods(model, "model") if ".decode" in change.path),
-            *in_changes(Watch(model.decoder, "decoder", STOCK_PACKAGES).search()),
+            *in_changes(self.watch.changes(), patcher.object_patches_backup),
             *self.source.changed_weights(patcher, model),
         ]
         if found:

@@ -50,6 +50,9 @@ class Workload:
     can_relay: bool = False  # the model offers `start_relay` a projection
     lse_slowdown: float = 1.0  # of the kernel that a ring needs, against the one that is used otherwise
     needs_all: bool = False  # no worker may idle, because each holds weights that the others need
+    can_split_batch: bool = True
+    calls_each_block_once: bool = True  # and not as often as some patch likes
+    gathers: int = 0  # of all tokens, in the whole call
 
     def own_tokens(self, layout: Layout) -> int:
         """Of the busiest rank, over all of its samples."""
@@ -149,10 +152,12 @@ def estimate(layout: Layout, work: Workload, topology: Topology) -> Estimate:
     # Packing messages and merging partial results are passes over memory, priced here in operations per element.
     passes = 150 * (layout.ulysses > 1) + 100 * (layout.ring - 1) * ring_pieces
     overhead = collectives * latency + own * width * passes / topology.flops
+    gathered_bytes = work.gathers * own * (span - 1) * width * work.element_size
+    gather_seconds = gathered_bytes / ring_speed + 2 * work.gathers * latency * (span > 1)
     return Estimate(
-        seconds=work.blocks * (attention + rest + overhead),
-        bytes_sent=work.blocks * (ulysses_bytes + ring_bytes),
-        link_seconds=work.blocks * (ulysses_seconds + ring_seconds),
+        seconds=work.blocks * (attention + rest + overhead) + gather_seconds,
+        bytes_sent=work.blocks * (ulysses_bytes + ring_bytes) + gathered_bytes,
+        link_seconds=work.blocks * (ulysses_seconds + ring_seconds) + gather_seconds,
     )
 
 
@@ -179,7 +184,11 @@ def _layouts(work: Workload, workers: int) -> Iterator[Layout]:
 
 def _fits(layout: Layout, work: Workload) -> bool:
     has_tokens = work.needs_all or layout.ring * layout.ulysses <= max(work.tokens, 1)
-    return layout.batch <= work.batch and has_tokens and (work.can_relay or not layout.relay)
+    return (
+        layout.batch <= (work.batch if work.can_split_batch else 1)
+        and has_tokens
+        and (work.can_relay or not layout.relay)
+    )
 
 
 def _in_family(layout: Layout, wish: str) -> bool:

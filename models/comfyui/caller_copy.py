@@ -29,7 +29,7 @@ def prepare_for(patchers: list[Any]) -> None:
         link = getattr(patcher.model, "splitreel_link", None)
         if link is None:
             _restore(patcher)
-        elif all(link.stock.model is not other.model for other in patchers):
+        elif link.source.call and all(link.stock.model is not other.model for other in patchers):
             _release(link.stock, link.source.call)
 
 

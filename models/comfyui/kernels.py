@@ -10,18 +10,22 @@ from comfy.ldm.modules import attention
 
 from ...parallel.attention.kernels import Kernel, Need, repeat_heads
 from ...parallel.attention.partial import Partial
+from .gguf_files import GgufLinear
 
+_MATMUL_SETTINGS = ("allow_fp16_accumulation",)
+_GGUF_BYTES_PER_VALUE = 12  # the steps of dequantising, and then a LoRA's update
 _INT8_CHUNK_BYTES = 1 << 28  # of a product that comfy-kitchen's plain int8 path scales at once
 
 
 class ComfyKernel(Kernel):
     tolerance = 0.3  # the user may have chosen 8-bit attention
 
-    def __init__(self, backend: str | None) -> None:
+    def __init__(self, backend: str | None, patch: str | None = None) -> None:
+        """`patch` names another pack's attention, which takes the place of `function` in each call that brings it."""
         self.function = attention.get_attention_function(backend or "optimized")
-        self.name = f"ComfyUI's {self.function.__name__}"
+        self.name = patch or f"ComfyUI's {self.function.__name__}"
         # About how much faster than the kernels that give log-sum-exp it is, so that auto does not give it up lightly.
-        self.lead = 2.0 if any(word in self.function.__name__ for word in ("sage", "int8")) else 1.0
+        self.lead = 2.0 if any(word in self.name for word in ("sage", "int8")) else 1.0
 
     def refusal(self, need: Need) -> str | None:
         return "it gives no log-sum-exp" if need.lse else "it has no soft cap" if need.softcap else None
@@ -34,9 +38,22 @@ class ComfyKernel(Kernel):
         return Partial(self.function(*flat, q.shape[2], **options).reshape(q.shape), None)
 
 
+def torch_settings() -> dict[str, bool]:
+    """Switches that change the numbers of a product, and that nodes such as KJNodes' Model Patch Torch Settings set."""
+    return {name: getattr(torch.backends.cuda.matmul, name) for name in _MATMUL_SETTINGS}
+
+
+def apply_settings(settings: dict[str, bool]) -> None:
+    for name in _MATMUL_SETTINGS:
+        if getattr(torch.backends.cuda.matmul, name) != settings[name]:
+            setattr(torch.backends.cuda.matmul, name, settings[name])
+
+
 def linear_scratch_bytes(layer: Any, tokens: int, element_size: int, device: torch.device) -> int:
     """What a product with the model's widest `layer` takes for a moment, beside its input and output."""
     values = layer.in_features * layer.out_features
+    if isinstance(layer, GgufLinear):
+        return values * _GGUF_BYTES_PER_VALUE
     is_quantised = getattr(layer, "layout_type", None) is not None
     if getattr(layer, "_full_precision_mm", False) or (layer.comfy_cast_weights and not is_quantised):
         return values * element_size  # the weight, cast

@@ -5,12 +5,10 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Mapping
 from itertools import chain
-from pathlib import Path
 
 import torch
 from torch import nn
 
-from ...parallel.weights.checkpoint import map_safetensors
 from ...parallel.weights.inventory import take_apart
 
 _PREFIXES = ("", "model.diffusion_model.", "diffusion_model.", "model.", "vae.", "first_stage_model.")
@@ -25,8 +23,7 @@ class WeightSamples:
     That finds a weight that was scaled, merged with a LoRA or taken from another file, but not an edit of a few rows.
     """
 
-    def __init__(self, path: Path, module: nn.Module) -> None:
-        stored = map_safetensors(path) if path.suffix.lower() in (".safetensors", ".sft") else {}
+    def __init__(self, stored: Mapping[str, torch.Tensor], module: nn.Module) -> None:
         names = _weights_of(module).keys()
         prefix = max(_PREFIXES, key=lambda prefix: sum(prefix + name in stored for name in names))
         tensors = {name: stored[prefix + name] for name in names if prefix + name in stored}
@@ -50,6 +47,12 @@ class WeightSamples:
             if not _equal(live, expected):
                 return next(name for name, pair in pairs.items() if not _equal(*pair))
         return None
+
+
+def looks_like(live: torch.Tensor, stored: torch.Tensor) -> bool:
+    """Whether a plain weight has the samples of one in a file."""
+    is_plain = type(live) in (torch.Tensor, nn.Parameter) and live.shape == stored.shape
+    return is_plain and _equal(_sample(live), _sample(stored))
 
 
 def first_other_setting(module: nn.Module, reference: nn.Module) -> str | None:
@@ -78,7 +81,7 @@ def _weights_of(module: nn.Module) -> dict[str, torch.Tensor]:
 def _sample(tensor: torch.Tensor) -> torch.Tensor:
     """[3, n]: the start, the middle and the end."""
     length = min(tensor.numel(), _RUN_LENGTH)
-    return tensor.contiguous().as_strided((3, length), ((tensor.numel() - length) // 2, 1))
+    return tensor.as_subclass(torch.Tensor).contiguous().as_strided((3, length), ((tensor.numel() - length) // 2, 1))
 
 
 def _equal(live: torch.Tensor, stored: torch.Tensor) -> bool:

@@ -32,7 +32,7 @@ _LOADERS = {
     "load_checkpoint_vae_patcher": ("checkpoints",),
     "load_vae_patcher": ("vae", "checkpoints"),
 }
-
+GGUF = "gguf"  # the loader of an origin that `gguf_files` serves
 
 # As in a patcher's `cached_patcher_init`: the function, its arguments, and perhaps an index into its results.
 LoaderCall = tuple[Any, ...]
@@ -75,7 +75,7 @@ def describe(call: LoaderCall, dtype: torch.dtype) -> Origin:
     return {
         "comfyui": host.describe(),
         "loader": name,
-        "file": file_ref(path, _model_name(path, _LOADERS[name])),
+        "file": file_ref(path, model_name(path, _LOADERS[name])),
         "options": options,
         "index": index[0] if index else None,
         "dtype": dtype,
@@ -93,7 +93,7 @@ def load(ctx: WorkerContext, origin: Origin) -> Any:
     return loaded if origin["index"] is None else loaded[origin["index"]]
 
 
-def _model_name(path: str, kinds: tuple[str, ...]) -> str | None:
+def model_name(path: str, kinds: tuple[str, ...]) -> str | None:
     """The name by which other hosts find the file, such as "checkpoints/ltx/model.safetensors"."""
     for kind in kinds:
         for folder in folder_paths.get_folder_paths(kind):

@@ -23,6 +23,9 @@ from ...parallel.group import as_bytes
 from ...parallel.packet import NotPlainData, check_plain, map_leaves
 from ...parallel.weights.inventory import Patch
 from ...workers.caller.input_cache import Versioned
+from ...workers.worker.context import WorkerContext
+from .gguf_files import GgufLinear
+from .merges import MergedFiles
 
 _ADAPTERS = {adapter.__name__: adapter for adapter in comfy.weight_adapter.adapters}
 _TENSOR_PREFIX = "\0tensor:"
@@ -53,7 +56,7 @@ _bundles: weakref.WeakValueDictionary[str, _Bundle] = weakref.WeakValueDictionar
 
 
 def unsendable(patches: Patches) -> Iterator[str]:
-    """The weights whose patches hold code, as a merge's do, or need the unpatched weights of the whole model."""
+    """The weights whose patches hold code, or need the unpatched weights of the whole model."""
     for key, entries in patches.items():
         try:
             check_plain(_without_adapters(entries))
@@ -85,20 +88,27 @@ def for_sending(patches: Patches, force_cast: bool, version: str) -> dict[str, A
     return {"patches": Versioned("patches", version, lambda: plain), "bundles": bundles, "force_cast": force_cast}
 
 
-def on_worker(sent: SentLoras, patcher: Any, device: torch.device) -> dict[str, Patch]:
-    """Give `patcher` the patches from `for_sending`. Returns them by the network's own weight names."""
+def on_worker(sent: SentLoras, patcher: Any, ctx: WorkerContext) -> dict[str, Patch]:
+    """Give `patcher` the patches from `for_sending`. Returns those for the weight manager, by the network's names."""
     tensors = {digest: tensor for bundle in sent["bundles"] for digest, tensor in bundle.items()}
     for module in patcher.model.modules():
         for flag in ("comfy_cast_weights", "comfy_force_cast_weights"):
             vars(module).pop(flag, None)
             if sent["force_cast"] and hasattr(module, "comfy_cast_weights"):
                 setattr(module, flag, True)
-    patcher.patches, patches = {}, {}
+        if isinstance(module, GgufLinear):
+            module.patches = []
+    patcher.patches, patches, merged = {}, {}, MergedFiles(ctx.locate)
     for key, entries in sent["patches"].items():
-        if not key.startswith("diffusion_model.") or not _stock_would_patch(patcher.model, key):
+        path, _, name = key.rpartition(".")
+        if not key.startswith("diffusion_model.") or not _stock_would_patch(owner := patcher.model.get_submodule(path)):
             continue
-        patcher.patches[key], num_bytes = _rebuilt(entries, tensors)
-        apply = partial(patcher.patch_weight_to_device, key, device, return_weight=True)
+        rebuilt, num_bytes = _rebuilt(entries, tensors, merged)
+        if isinstance(owner, GgufLinear) and owner.quantisation and name == "weight":
+            owner.patches = rebuilt
+            continue
+        patcher.patches[key] = rebuilt
+        apply = partial(patcher.patch_weight_to_device, key, ctx.device, return_weight=True)
         patches[key.removeprefix("diffusion_model.")] = Patch(entries, apply, num_bytes)
     return patches
 
@@ -107,9 +117,8 @@ def _kind_of(patch: object) -> str | None:
     return patch[0] if isinstance(patch, tuple) and isinstance(patch[0], str) else None
 
 
-def _stock_would_patch(model: torch.nn.Module, key: str) -> bool:
-    """Whether ComfyUI applies a patch on `key`. It skips modules whose children have weights, such as a block."""
-    owner = model.get_submodule(key.rpartition(".")[0])
+def _stock_would_patch(owner: torch.nn.Module) -> bool:
+    """ComfyUI skips the weights of a module whose children have weights too, such as a block."""
     return all(next(child.parameters(), None) is None for child in owner.children())
 
 
@@ -123,7 +132,7 @@ def _without_adapters(entries: list[Any]) -> list[Any]:
     return map_leaves(entries, plain)
 
 
-def _rebuilt(entries: list[Any], tensors: dict[str, torch.Tensor]) -> tuple[list[Any], int]:
+def _rebuilt(entries: list[Any], tensors: dict[str, torch.Tensor], merged: MergedFiles) -> tuple[list[Any], int]:
     """One weight's patches as ComfyUI holds them, and the bytes of their tensors."""
     sizes = []
 
@@ -133,14 +142,17 @@ def _rebuilt(entries: list[Any], tensors: dict[str, torch.Tensor]) -> tuple[list
         sizes.append(tensors[leaf].nbytes)
         return tensors[leaf]
 
-    rebuilt = []
-    for strength, patch, *rest in map_leaves(entries, to_tensor):
+    def rebuild(strength: float, patch: Any, *rest: Any) -> tuple[Any, ...]:
         if isinstance(patch, dict):
             adapter = object.__new__(_ADAPTERS[patch["adapter"]])
             vars(adapter).update(patch["fields"])
             patch = adapter
-        rebuilt.append((strength, patch, *rest))
-    return rebuilt, sum(sizes)
+        elif isinstance(patch, list):  # another model's weight, and then that model's own patches
+            patch = [merged.restore(patch[0]), *(rebuild(*entry) for entry in patch[1:])]
+            sizes.append(patch[0][0].nbytes)
+        return strength, patch, *rest
+
+    return [rebuild(*entry) for entry in map_leaves(entries, to_tensor)], sum(sizes)
 
 
 def _as_argument(bundle: _Bundle) -> Versioned:

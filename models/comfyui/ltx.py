@@ -13,14 +13,16 @@ from torch import nn
 
 from ...parallel.attention.chooser import Kernels
 from ...parallel.attention.split import SplitAttention
-from ...parallel.group import take
+from ...parallel.group import split_evenly, take
 from ...parallel.layout import Layout, Mesh
 from ...parallel.packet import to_device
 from ...parallel.planner import Workload
 from ..costs import Activations, ltx_workload
 from . import ltx_tiny
-from .adapter import Arguments, ComfyModel
 from .ltx_split import Split
+from .ltx_whole import PartlyWhole
+from .model import Arguments, ComfyModel
+from .patches.running import Patches, unknown_blocks
 
 _VIDEO = Activations(14.1, 14.0, 24.0, 17.5, whole=1.3, relay_whole=2, own_per_timestep=6, whole_per_timestep=7)
 _AUDIO_VIDEO = Activations(14.1, 11.3, 23.5, 16.6, whole=1.3, relay_whole=3, whole_per_timestep=15)
@@ -83,17 +85,20 @@ class Ltx(ComfyModel[LtxShard]):
             total += 2 * arguments["keyframe_idxs"].shape[2] * work.tokens * work.element_size
         return total
 
-    def run_shard(self, arguments: Arguments, mesh: Mesh, kernels: Kernels) -> LtxShard:
+    def run_shard(self, arguments: Arguments, mesh: Mesh, kernels: Kernels, patches: Patches | None = None) -> LtxShard:
         video, cells = _streams(arguments["x"])[0], _kept_cells(arguments)
-        attention, samples = SplitAttention(mesh, len(cells), kernels), mesh.samples(len(video))
+        attention = SplitAttention(mesh, len(cells), kernels)
         arguments = to_device(arguments, mesh.sequence.device)
-        if mesh.layout.workers == 1 and kernels.override == "auto":
-            output = self.network._forward(**arguments)
-        else:
-            with Split(self.network, attention, len(video)).applied():
-                output = self.network._forward(**arguments)
+        split: Any = PartlyWhole if patches and unknown_blocks(patches.sites) else Split
+        with split(self.network, attention, len(video), patches=patches).applied(arguments["transformer_options"]):
+            output = self.forward(arguments)
+        return self.shard_of(output, arguments, mesh)
+
+    def shard_of(self, output: Any, arguments: Arguments, mesh: Mesh) -> LtxShard:
+        video, cells = _streams(arguments["x"])[0], _kept_cells(arguments)
+        runs, samples = split_evenly(len(cells), mesh.sequence.size), mesh.samples(len(video))
         # Dropped cells go with the token before them.
-        edges = [0, *(cells[run.start] for run in attention.runs[1:]), math.prod(video.shape[2:])]
+        edges = [0, *(cells[run.start] for run in runs[1:]), math.prod(video.shape[2:])]
         rank, (whole, *audio) = mesh.sequence.rank, _streams(output)
         own = range(edges[rank], edges[rank + 1])
         part = take(take(whole, 0, samples).flatten(2), 2, own)
@@ -110,6 +115,16 @@ class Ltx(ComfyModel[LtxShard]):
     def tiny(self, num_ranks: int) -> tuple[nn.Module, Arguments]:
         network = ltx_tiny.transformer("2.5" if self._with_audio else "video", num_layers=1)
         return network, ltx_tiny.guided_call(network, width=max(3, num_ranks))
+
+    def small_call(self, arguments: Arguments, num_ranks: int) -> Arguments:
+        video, *audio = _streams(arguments["x"])
+        size = (*video.shape[:2], 3, 3, max(3, num_ranks))
+        noise = torch.randn(size, generator=torch.Generator().manual_seed(0)).to(video)
+        by_token = ("denoise_mask", "keyframe_idxs", "guide_attention_entries")
+        return {name: value for name, value in arguments.items() if name not in by_token} | {
+            "x": [noise, *audio] if self._with_audio else noise,
+            "timestep": arguments["timestep"].reshape(len(video), -1).amax(1),
+        }
 
     def error(self, shard: LtxShard, output: Any) -> float:
         video, *audio = _streams(output)

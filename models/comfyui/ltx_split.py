@@ -7,13 +7,14 @@ and samples. Audio and text stay whole. Nothing is gathered: each rank returns i
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
 import torch
 from comfy.ldm.lightricks.av_model import CompressedTimestep
 from comfy.ldm.lightricks.model import GuideAttentionMask
+from comfy.ldm.modules import attention as comfy_attention
 
 from ...parallel.attention.patterns import Band, Bands, Pattern, full
 from ...parallel.attention.split import SplitAttention
@@ -21,22 +22,38 @@ from ...parallel.group import take
 from ...parallel.hooks import replaced
 from ...parallel.packet import map_leaves
 from .host import interface_changed
+from .patches.running import Patches, PatchFailed
 
 # Embed one timestep per token, of which nearly all are equal.
 _PER_TOKEN_EMBEDDERS = ("adaln_single", "av_ca_video_scale_shift_adaln_single", "av_ca_a2v_gate_adaln_single")
 
 
 class Split:
-    def __init__(self, model: Any, attention: SplitAttention, batch_size: int) -> None:
-        self._model, self._attention, self._batch_size = model, attention, batch_size
+    def __init__(
+        self, model: Any, attention: SplitAttention, batch_size: int, *, patches: Patches | None = None
+    ) -> None:
+        self._model, self._attention, self._batch_size, self._patches = model, attention, batch_size, patches
+        self._stock_blocks = list(model.transformer_blocks)
         self._with_audio = hasattr(model, "audio_patchify_proj")
         self._samples, self._own = attention.mesh.samples(batch_size), attention.own
         self._num_tokens = attention.runs[-1].stop
         self._pattern: Pattern = full
         self._whole_pe: Any = None
+        self._stock_attention = comfy_attention.optimized_attention
+        self.is_whole = False  # the layers are being given all tokens
 
     @contextmanager
-    def applied(self) -> Iterator[None]:
+    def applied(self, options: dict[str, Any]) -> Iterator[None]:
+        """Around a forward pass with these transformer `options`."""
+        with self._wrapping_layers(), ExitStack() as stack:
+            if self._patches:
+                stack.enter_context(self._patches.applied(options))
+                for block in self._stock_blocks if self._patches.mask_options else ():
+                    stack.enter_context(_wrapped(block.attn2, "forward", self._own_mask_rows))
+            yield
+
+    @contextmanager
+    def _wrapping_layers(self) -> Iterator[None]:
         model = self._model
         wraps: list[tuple[Any, str, Callable[..., Any]]] = [
             (model, "_prepare_positional_embeddings", self._positions),
@@ -45,13 +62,13 @@ class Split:
             (model.proj_out, "forward", self._spread),
         ]
         wraps += [(getattr(model, n), "forward", _once_per_value) for n in _PER_TOKEN_EMBEDDERS if hasattr(model, n)]
-        for block in model.transformer_blocks:
+        for block in self._stock_blocks:
             wraps.append((block.attn1, "forward", self._self_attention))
             if self._with_audio:
                 wraps.append((block.video_to_audio_attn, "forward", self._audio_on_video))
         with ExitStack() as stack:
-            for owner, name, wrapper in wraps:
-                stack.enter_context(replaced(owner, name, partial(wrapper, getattr(owner, name))))
+            for wrap in wraps:
+                stack.enter_context(_wrapped(*wrap))
             yield
 
     def _positions(self, prepare: Callable[..., Any], coordinates: Any, *args: Any, **kwargs: Any) -> Any:
@@ -65,12 +82,12 @@ class Split:
         if not relay:
             return pe
         self._whole_pe = pe[0][0] if self._with_audio else pe
-        return [_tokens(pe[0], self._own), pe[1]] if self._with_audio else _tokens(pe, self._own)
+        return [tokens_of(pe[0], self._own), pe[1]] if self._with_audio else tokens_of(pe, self._own)
 
     def _blocks(
         self, run: Callable[..., Any], x: Any, context: Any, mask: Any, timestep: Any, pe: Any, **kwargs: Any
     ) -> Any:
-        self._pattern = _guide_pattern(kwargs.pop("self_attention_mask", None), self._num_tokens)
+        self._take_guide_mask(kwargs.pop("self_attention_mask", None))
         kwargs["prompt_timestep"] = self._of_samples(kwargs.get("prompt_timestep"))
         if self._with_audio:
             x = [self._of_video(x[0]).contiguous(), self._of_samples(x[1])]
@@ -89,9 +106,15 @@ class Split:
         take(take(whole, 0, self._samples), 1, self._own).copy_(part)
         return whole
 
-    def _self_attention(self, forward: Any, x: torch.Tensor, **kwargs: Any) -> torch.Tensor:
-        if kwargs["transformer_options"].get("stg_skip_self_attn"):
-            return forward(x, **kwargs)
+    def _take_guide_mask(self, mask: Any) -> Any:
+        self._pattern = _guide_pattern(mask, self._num_tokens)
+        return mask
+
+    def _self_attention(self, forward: Any, x: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+        if self.is_whole or kwargs["transformer_options"].get("stg_skip_self_attn"):
+            return forward(x, *args, **kwargs)
+        if self._is_attention_swapped and self._pattern is not full:
+            raise PatchFailed("it counts attention calls, of which a weakened guide makes more")
 
         def project(inputs: torch.Tensor, tokens: range) -> tuple[torch.Tensor, torch.Tensor]:
             """The layer's own K and V for other tokens, by letting one query attend to them."""
@@ -101,15 +124,52 @@ class Split:
                 seen.extend((k, v))
                 return q
 
-            tables = {"pe": _tokens(self._whole_pe, tokens[:1]), "k_pe": _tokens(self._whole_pe, tokens)}
-            _attending(look, forward, inputs[:, :1], context=inputs, transformer_options={}, **tables)
+            tables = {"pe": tokens_of(self._whole_pe, tokens[:1]), "k_pe": tokens_of(self._whole_pe, tokens)}
+            self._attending(look, forward, inputs[:, :1], context=inputs, transformer_options={}, **tables)
             return seen[0], seen[1]
 
         relay = self._attention.start_relay(x, project)
-        return _attending(partial(self._attention, pattern=self._pattern, relay=relay), forward, x, **kwargs)
+        return self._attending(partial(self._attention, pattern=self._pattern, relay=relay), forward, x, **kwargs)
 
-    def _audio_on_video(self, forward: Any, x: torch.Tensor, **kwargs: Any) -> torch.Tensor:
-        return _attending(self._attention.replicated, forward, x, **kwargs)
+    def _audio_on_video(self, forward: Any, x: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+        if self.is_whole:
+            return forward(x, *args, **kwargs)
+        return self._attending(self._attention.replicated, forward, x, **kwargs)
+
+    def _attending(self, attend: Callable[..., Any], forward: Any, x: torch.Tensor, **kwargs: Any) -> torch.Tensor:
+        """Run an attention layer with `attend(q, k, v)` on [batch, tokens, heads, dim] in place of its own kernel."""
+        calls = 0
+
+        def override(_stock: Any, q: Any, k: Any, v: Any, heads: int, mask: Any = None, **options: Any) -> Any:
+            nonlocal calls
+            calls += 1
+            if mask is not None or q.ndim != 3 or options.get("scale") or options.get("skip_output_reshape"):
+                raise interface_changed("LTX attention is called with new arguments")
+            return attend(*(tensor.unflatten(2, (heads, -1)) for tensor in (q, k, v))).flatten(2).contiguous()
+
+        kwargs["transformer_options"] = {**kwargs["transformer_options"], "optimized_attention_override": override}
+        out = forward(x, **kwargs)
+        if calls != 1 and not (calls == 0 and self._is_attention_swapped):
+            raise interface_changed(f"an LTX attention layer used the attention override {calls} times, not once")
+        return out
+
+    @property
+    def _is_attention_swapped(self) -> bool:
+        """Lightricks' guiders swap ComfyUI's attention function, count its calls, and answer some with the values."""
+        return comfy_attention.optimized_attention is not self._stock_attention
+
+    def _own_mask_rows(self, forward: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
+        """For patches that mask the text by token position: they ask for all rows, and get this rank's."""
+
+        def own_rows(make_mask: Callable[..., Any], _num_queries: int, *args: Any) -> Any:
+            mask = make_mask(self._num_tokens, *args)
+            return None if mask is None else take(mask, -2, self._own)
+
+        if not self.is_whole and self._patches:
+            options = kwargs["transformer_options"]
+            names = [name for name in self._patches.mask_options if options.get(name)]
+            kwargs["transformer_options"] = options | {name: partial(own_rows, options[name]) for name in names}
+        return forward(*args, **kwargs)
 
     def _of_samples(self, value: Any) -> Any:
         def cut(leaf: Any) -> Any:
@@ -143,22 +203,8 @@ class _OwnFrames(CompressedTimestep):
         return tuple(take(value, 1, self._tokens) for value in super().expand_for_computation(*args, **kwargs))
 
 
-def _attending(attend: Callable[..., torch.Tensor], forward: Any, x: torch.Tensor, **kwargs: Any) -> torch.Tensor:
-    """Run an attention layer with `attend(q, k, v)` on [batch, tokens, heads, dim] in place of its own kernel."""
-    calls = 0
-
-    def override(_stock: Any, q: Any, k: Any, v: Any, heads: int, mask: Any = None, **options: Any) -> torch.Tensor:
-        nonlocal calls
-        calls += 1
-        if mask is not None or q.ndim != 3 or options.get("scale") or options.get("skip_output_reshape"):
-            raise interface_changed("LTX attention is called with new arguments")
-        return attend(*(tensor.unflatten(2, (heads, -1)) for tensor in (q, k, v))).flatten(2).contiguous()
-
-    kwargs["transformer_options"] = {**kwargs["transformer_options"], "optimized_attention_override": override}
-    out = forward(x, **kwargs)
-    if calls != 1:
-        raise interface_changed(f"an LTX attention layer used the attention override {calls} times, not once")
-    return out
+def _wrapped(owner: Any, name: str, wrapper: Callable[..., Any]) -> AbstractContextManager[None]:
+    return replaced(owner, name, partial(wrapper, getattr(owner, name)))
 
 
 def _once_per_value(embed: Callable[..., Any], timesteps: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -168,7 +214,7 @@ def _once_per_value(embed: Callable[..., Any], timesteps: torch.Tensor, *args: A
     return tuple(rows[places] for rows in embed(values, *args, **kwargs))
 
 
-def _tokens(tables: Any, run: range) -> Any:
+def tokens_of(tables: Any, run: range) -> Any:
     return map_leaves(tables, lambda leaf: take(leaf, 1, run) if isinstance(leaf, torch.Tensor) else leaf)
 
 

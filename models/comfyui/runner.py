@@ -25,8 +25,12 @@ class ComfyRunner(TransformerRunner):
         working_bytes: int,
         loras: Any,
         lora_version: Any,
+        dequantiser: Any = None,
     ) -> torch.Tensor | None:
         """The text connectors' output, from rank 0. They are a small share of a run, so they are not split."""
+        from .gguf_files import use_dequantiser
+
+        use_dequantiser(dequantiser)
         self.use_loras(ctx, loras, lora_version)
         ctx.idle = ctx.group.rank > 0
         if ctx.idle:

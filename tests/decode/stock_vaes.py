@@ -67,13 +67,13 @@ def launched(vae, count, layout="ulysses", **strain):
     return proxy
 
 
-def latent(shape):
+def latent(shape, seed=1):
     """[batch, frames, height, width], with the strides that a sampler leaves: they change what randn_like draws."""
-    return torch.randn(*shape, 128, generator=torch.Generator().manual_seed(1)).movedim(-1, 1)
+    return torch.randn(*shape, 128, generator=torch.Generator().manual_seed(seed)).movedim(-1, 1)
 
 
-def latent_output(shape):
-    return {"samples": latent(shape)}
+def latent_output(shape, seed=1):
+    return {"samples": latent(shape, seed)}
 
 
 def decode(vae, samples, tiling=None):

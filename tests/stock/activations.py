@@ -58,5 +58,8 @@ def count(family, size, kind, batch, layout):
         replaced(torch, "unique", two_values),
         CountingAllocator() as allocator,
     ):
-        ltx.Ltx(network).run_shard(call, mesh, Kernels("auto" if layout.workers == 1 else "torch", check=False))
+        if layout.workers == 1:
+            ltx.Ltx(network).forward(ltx.to_device(call, mesh.sequence.device))
+        else:
+            ltx.Ltx(network).run_shard(call, mesh, Kernels("torch", check=False))
     return allocator.peak, ltx.Ltx(network).activation_bytes(call, layout)

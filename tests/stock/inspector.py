@@ -1,23 +1,57 @@
-"""Where weights lie: in a read-only mapping of their file, or in a private copy. Linux only."""
+"""Looking into workers: whether weights lie in a read-only mapping of their file (Linux only), and what has run."""
 
 import gc
+import sys
+
+import torch
 
 from splitreel.models.runner import TransformerRunner
 from splitreel.parallel.weights.inventory import take_apart
+from splitreel.workers.caller import executors
+from splitreel.workers.caller.config import ParallelConfig
+from splitreel.workers.caller.model_handle import ModelHandle
 from splitreel.workers.worker.context import ModelRunner
 
 
 def mapped_share(module):
     with open("/proc/self/maps") as maps:
-        spans = [line.split()[0].split("-") for line in maps if " r--s " in line and ".safetensors" in line]
+        spans = [
+            line.split()[0].split("-")
+            for line in maps
+            if " r--s " in line and (".safetensors" in line or ".gguf" in line)
+        ]
     regions = [range(int(start, 16), int(stop, 16)) for start, stop in spans]
     pieces = [piece for weight in module.parameters() for piece in take_apart(weight)[0]]
     mapped = sum(piece.nbytes for piece in pieces if any(piece.data_ptr() in region for region in regions))
     return mapped / sum(piece.nbytes for piece in pieces)
 
 
+def last_collectives(devices):
+    return executors.executor_for(ParallelConfig(devices).device_set()).recent_costs[-1][0]["collectives"]
+
+
+def ask_workers(devices, method, a=None):
+    """`a` is the output of a node that must run first."""
+    return ModelHandle(ParallelConfig(devices), "tests.stock.inspector:Inspector", None).call(method)
+
+
 class Inspector(ModelRunner):
+    def compiled_graphs(self, ctx):
+        return torch._dynamo.utils.counters["stats"]["unique_graphs"]
+
+    def files_imported(self, ctx):
+        return [str(getattr(module, "__dict__", {}).get("__file__")) for module in list(sys.modules.values())]
+
+    def torch_settings(self, ctx):
+        return torch.backends.cuda.matmul.allow_fp16_accumulation
+
     def mapped_shares(self, ctx):
         """Of the blocks of each model on this worker."""
+        return [mapped_share(blocks) for blocks in self._blocks()]
+
+    def mapped_gguf_shares(self, ctx):
+        return [mapped_share(blocks) for blocks in self._blocks() if hasattr(blocks[0].ff.net[-1], "quantisation")]
+
+    def _blocks(self):
         runners = [each for each in gc.get_objects() if issubclass(type(each), TransformerRunner)]
-        return [mapped_share(runner.adapter.weights.model.transformer_blocks) for runner in runners]
+        return [runner.adapter.weights.model.transformer_blocks for runner in runners]

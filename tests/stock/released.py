@@ -91,7 +91,9 @@ class Rank:
     def step(self, size, compute=True, **loras):
         """One call. Unless it is to `compute` or has weights to fetch, it stops once they are placed."""
         call = released_call(self.network, size) | {"transformer_options": {}}
-        arguments = self.input_cache.prepare({"inputs": {"arguments": call, "backend": "pytorch"}, **loras})
+        inputs = {"arguments": call, "backend": "pytorch", "settings": kernels.torch_settings()}
+        inputs |= dict.fromkeys(["compile", "patches", "dequantiser"])
+        arguments = self.input_cache.prepare({"inputs": inputs, **loras})
         self.ctx, traffic = replace(self.ctx, number=self.ctx.number + 1), self.ctx.group.traffic
         traffic.reset()
         facts, run_shard = {"sent": Packet(arguments.new).size}, self.runner.adapter.run_shard

@@ -21,7 +21,7 @@ def spoil(a, how):
     elif how == "attention_override":
         model.model_options["transformer_options"]["optimized_attention_override"] = their_function
     elif how == "object_patch":
-        model.add_object_patch("diffusion_model.transformer_blocks.0.ff.forward", their_function)
+        model.add_object_patch("diffusion_model.proj_out.forward", their_function)
     elif how == "weight_function":
         model.add_patches({"diffusion_model.proj_out.weight": (torch.zeros(1),)})
         model.patches["diffusion_model.proj_out.weight"][0] = (1.0, (torch.zeros(1),), 1.0, None, their_function)

@@ -1,8 +1,12 @@
 """What other packs do to a MODEL or a VAE, each in its smallest form that changes the video. Runs inside ComfyUI."""
 
+import collections
 import functools
-import itertools
+import logging
+import random
 from contextlib import ExitStack
+from types import SimpleNamespace
+from unittest import mock
 
 import comfy.hooks
 import comfy.ldm.lightricks.model
@@ -10,8 +14,11 @@ import comfy.sd
 import comfy.utils
 import folder_paths
 import torch
-from comfy.patcher_extension import PatcherInjection, WrappersMP
+from comfy.ldm.modules import attention
+from comfy.patcher_extension import CallbacksMP, PatcherInjection, WrappersMP
+from comfy_api.torch_helpers import set_torch_compile_wrapper
 
+from splitreel.models.comfyui.patches.known import KNOWN_PATCHES, Known
 from splitreel.parallel.hooks import replaced
 from support.ltx_files import file_name
 
@@ -33,6 +40,7 @@ def undo():
 
 def _register(function):
     CHANGES[function.__name__] = function
+    return function
 
 
 def _after(model, edit):
@@ -52,13 +60,174 @@ def by_batch(model, network):
 
 @_register
 def by_earlier_calls(model, network):
-    calls = itertools.count(1)
-    _after(model, lambda x: x / next(calls))
+    """Its state is in a variable that a wrapper reads and resets, in a tensor, on a layer, and in a new cache."""
+    calls, total, cache, layer = 0, torch.zeros(()), {}, network.transformer_blocks[0].ff
+    _undo.callback(vars(layer).pop, "their_count", None)
+
+    def edit(x):
+        nonlocal calls
+        calls += 2
+        layer.their_count = getattr(layer, "their_count", 0) + 1
+        total.add_(0.5)
+        return x / calls + total / layer.their_count**2 + cache.setdefault(("first", x.device), [x.mean(1, True)])[0]
+
+    def wrapper(executor, *args, **kwargs):
+        nonlocal calls
+        output = executor(*args, **kwargs)
+        calls -= 1
+        return output * (1 + 0.1 * calls)
+
+    _after(model, edit)
+    model.add_wrapper_with_key(WrappersMP.APPLY_MODEL, "reads the state", wrapper)
+
+
+@_register
+def by_hidden_state(model, network):
+    history = collections.deque([1])
+
+    def edit(x):
+        history.append(len(history) + 1)
+        return x / history[-1]
+
+    _after(model, edit)
+
+
+@_register
+def by_rank(model, network):
+    """Rank 1 calls the layer once more than the others."""
+    forward = model.get_model_object(_FEED_FORWARD)
+
+    def uneven(x):
+        if any("rank 1" in getattr(handler.formatter, "_fmt", "") for handler in logging.getLogger().handlers):
+            forward(x)
+        return -forward(x)
+
+    model.add_object_patch(_FEED_FORWARD, uneven)
+
+
+@_register
+def holding_the_patcher(model, network):
+    _after(model, lambda x: x * -len(model.object_patches))
+
+
+class _Reversing(torch.nn.Module):
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+
+    def forward(self, x, **kwargs):
+        return self.inner(x, **kwargs).flip(1)
+
+
+@_register
+def wrapping_module(model, network, layer="attn2.q_norm"):
+    key = f"diffusion_model.transformer_blocks.1.{layer}"
+    model.add_object_patch(key, _Reversing(model.get_model_object(key)))
+
+
+@_register
+def hiding_a_lora(model, network):
+    wrapping_module(model, network, "attn1")
+
+
+@_register
+def around_block(model, network):
+    """Runs a block twice, and counts on its working in place."""
+
+    def twice(inputs, extras):
+        video, audio = inputs["img"]
+        extras["original_block"](inputs)
+        return extras["original_block"](inputs | {"img": (video.roll(1, 1), audio)})
+
+    model.set_model_patch_replace(twice, "dit", "double_block", 0)
+
+
+@_register
+def swapping_attention(model, network):
+    """The stock block that it calls must not split again, because this code is in its way."""
+
+    def swapped(inputs, extras):
+        attend = attention.optimized_attention
+        attention.optimized_attention = lambda *args, **kwargs: attend(*args, **kwargs).flip(1)
+        try:
+            return extras["original_block"](inputs)
+        finally:
+            attention.optimized_attention = attend
+
+    model.set_model_patch_replace(swapped, "dit", "double_block", 1)
+
+
+def _declare(name, limits):
+    _undo.enter_context(mock.patch.dict(KNOWN_PATCHES, {f"stand_ins.{name}": Known(limits)}))
+
+
+def _on_each(model, network, layer, wrapper):
+    for index in range(len(network.transformer_blocks)):
+        key = f"diffusion_model.transformer_blocks.{index}.{layer}forward"
+        model.add_object_patch(key, functools.partial(wrapper, model.get_model_object(key)))
+
+
+@_register
+def known_by_batch(model, network):
+    def centred(forward, x):
+        return forward(x) - forward(x).mean(0)
+
+    _declare("known_by_batch.centred", {"whole_batch": True})
+    _on_each(model, network, "ff.", centred)
+
+
+@_register
+def known_mask(model, network):
+    def make_mask(queries, keys):
+        return -3 * (torch.arange(queries)[:, None] / queries - torch.arange(keys) / keys).abs() * keys
+
+    def masked(forward, x, context, mask, transformer_options):
+        mask = transformer_options["their_mask"](x.shape[1], context.shape[1])
+        return forward(x, context=context, mask=mask, transformer_options=transformer_options)
+
+    _declare("known_mask.masked", {"mask_option": "their_mask"})
+    model.model_options["transformer_options"]["their_mask"] = make_mask
+    _on_each(model, network, "attn2.", masked)
+
+
+@_register
+def known_fused_path(model, network):
+    self = SimpleNamespace(fused=True)
+
+    def negated(forward, x, **kwargs):
+        layer = network.transformer_blocks[0].attn1
+        return -(type(layer).forward(layer, x, **kwargs) if self.fused else forward(x, **kwargs))
+
+    _declare("known_fused_path.negated", {"fused_flag": "fused"})
+    key = "diffusion_model.transformer_blocks.0.attn1.forward"
+    model.add_object_patch(key, functools.partial(negated, model.get_model_object(key)))
+
+
+@_register
+def known_attention(model, network):
+    def blunted(attend, q, k, v, heads, *args, **kwargs):
+        is_video = q.shape[-1] == heads * network.attention_head_dim
+        return attend(0.9 * q if is_video else q, k, v, heads, *args, **kwargs)
+
+    _declare("known_attention.blunted", {})
+    model.model_options["transformer_options"]["optimized_attention_override"] = blunted
+
+
+@_register
+def known_but_changed(model, network):
+    """As after an update of its pack."""
+
+    def reversed_(forward, x):
+        return forward(x).flip(1)
+
+    _declare("known_but_changed.reversed_", {})
+    _on_each(model, network, "ff.", reversed_)
 
 
 @_register
 def by_global_generator(model, network):
-    _after(model, lambda x: x + torch.randn_like(x))
+    _after(model, lambda x: x + torch.randn_like(x) * random.random())
+    model.add_callback(CallbacksMP.ON_PRE_RUN, lambda _: random.seed(0))
 
 
 @_register
@@ -151,6 +320,22 @@ def injection(model, network):
 @_register
 def merge(model, network):
     model.add_patches(model.get_key_patches("diffusion_model.proj_out."), 0.25, 0.5)
+
+
+@_register
+def weight_function(model, network):
+    model.add_patches({"diffusion_model.proj_out.weight": (network.proj_out.weight.clone(),)})
+    (entry,) = model.patches["diffusion_model.proj_out.weight"]
+    model.patches["diffusion_model.proj_out.weight"] = [(*entry[:-1], lambda update: -0.5 * update)]
+
+
+def compile_blocks(a):
+    """As KJNodes' node does, with a backend that needs no compiler."""
+    model, count = a.clone(), len(a.get_model_object("diffusion_model").transformer_blocks)
+    set_torch_compile_wrapper(
+        model, "aot_eager", keys=[f"diffusion_model.transformer_blocks.{n}" for n in range(count)]
+    )
+    return model
 
 
 def with_lora_hook(a):

@@ -11,51 +11,69 @@ from safetensors.torch import load_file
 
 from support.graphs import LtxGraph, assert_next_prompt_is_right, error
 from support.ltx_files import file_name
+from support.packs import skip_layers
 
 pytestmark = pytest.mark.comfyui
 
 SPLIT = {"devices": "cpu:2", "layout": "ulysses"}
-# By stand-in: what the notice names.
-CHANGES = {
-    "by_position": "object patch",
-    "by_batch": "object patch",
-    "by_earlier_calls": "object patch",
-    "by_global_generator": "object patch",
-    "on_late_steps": "a replaced diffusion_model.transformer_blocks.0.ff.forward",
-    "wrapped_forward": "a replaced diffusion_model.transformer_blocks.1.ff.forward",
+# By stand-in: how often a call gathers all tokens. Stock layers inside unknown code split again, and gather too.
+SPLIT_CHANGES = {
+    "by_position": 4,
+    "by_batch": 4,
+    "by_earlier_calls": 4,
+    "by_global_generator": 4,
+    "on_late_steps": 3,
+    "wrapped_forward": 5,
+    "wrapping_module": 4,
+    "block_patch": 0,
+    "around_block": 2,
+    "swapping_attention": 1,
+    "known_by_batch": 0,
+    "known_mask": 0,
+    "known_fused_path": 0,
+    "known_attention": 0,
+    "merge": 0,
+}
+# By stand-in: what the notice says.
+UNSPLIT_CHANGES = {
+    "by_hidden_state": "it keeps its state in a deque",
+    "by_rank": "it takes other branches on other workers",
+    "holding_the_patcher": "Patcher. Remove that node",
+    "known_but_changed": "split, it gives a result that differs",
+    "hiding_a_lora": 'the object patch "diffusion_model.transformer_blocks.1.attn1"',
     "outer_forward": "a replaced diffusion_model.forward",
     "instance_method": "a replaced diffusion_model._prepare_timestep",
     "class_method": "a replaced LTXAVModel._process_input",
     "module_function": "a replaced comfy.ldm.lightricks.model.get_timestep_embedding",
     "hook": "a hook on diffusion_model.proj_out",
     "edited_weight": "the weight proj_out.weight, which differs",
-    "block_patch": "block patch",
     "attention_override": "attention override",
     "injection": 'the injection "theirs"',
-    "merge": "the weight patch on diffusion_model.proj_out",
+    "weight_function": "the weight patch on diffusion_model.proj_out",
 }
 
 
-def run(comfy, graph):
+def run(comfy, graph, devices="cpu:2"):
     """The launcher's notices, and how many calls reached the workers."""
-    calls = comfy.pool("cpu:2")["calls"]
+    calls = comfy.pool(devices)["calls"]
     try:
         comfy.wait(prompt_id := comfy.queue(graph.prompt))
     finally:
         if "stand_ins:change" in json.dumps(graph.prompt):
             comfy.call("stock.stand_ins:undo")
-    return comfy.notices(prompt_id), comfy.pool("cpu:2")["calls"] - calls
+    return comfy.notices(prompt_id), comfy.pool(devices)["calls"] - calls
 
 
 def sampled(comfy, launcher, name, before=None, after=None, seed=0, connect=False):
     graph = LtxGraph("2.5", launcher, before, connect)
     graph.model = after(graph) if after else graph.model
-    graph.keep(graph.sample(graph.empty(), seed=seed)[0], name)
-    return run(comfy, graph)
+    graph.keep(graph.sample(graph.empty(), seed=seed, sampler="euler_ancestral")[0], name)
+    return run(comfy, graph, (launcher or SPLIT)["devices"])
 
 
-@pytest.mark.parametrize("how", CHANGES)
-def test_unknown_code_gives_stocks_video_and_is_named_and_leaves_no_trace(comfy, how):
+def notices_of_change(comfy, how, launchers):
+    """Yields the notices of a stand-in before the first launcher and after the second, each equal to stock."""
+
     def change(graph):
         changed = graph.make("stock.stand_ins:change", graph.model, how=how, nonce=comfy.fresh_seed())
         return graph.LoraLoaderModelOnly(model=changed, lora_name=file_name("lora"), strength_model=0.5)
@@ -64,19 +82,47 @@ def test_unknown_code_gives_stocks_video_and_is_named_and_leaves_no_trace(comfy,
     sampled(comfy, None, "unchanged", lambda graph: graph.lora(0.5), seed=seed)
     sampled(comfy, None, "stock", change, seed=seed)
     assert error(comfy, "stock", "unchanged") > 1e-2
-    for place in ("before", "after"):
-        notices, _ = sampled(comfy, SPLIT, "launched", **{place: change}, seed=seed)
-        assert error(comfy, "launched", "stock") <= 1e-4, place
-        assert len(notices) == 1 and notices[0].startswith("Sampling runs unsplit") and CHANGES[how] in notices[0]
-    notices, calls = sampled(comfy, SPLIT, "launched", after=lambda graph: graph.lora(0.5), seed=seed)
-    assert not notices and calls and error(comfy, "launched", "unchanged") <= 1e-4
+    for place, launcher in zip(("before", "after"), launchers, strict=True):
+        notices, _ = sampled(comfy, launcher, "launched", **{place: change}, seed=seed)
+        assert error(comfy, "launched", "stock") <= 1e-4, (place, notices)
+        yield notices
+    notices, calls = sampled(comfy, launcher, "launched", after=lambda graph: graph.lora(0.5), seed=seed)
+    assert not notices and calls and error(comfy, "launched", "unchanged") <= 1e-4, "it left a trace"
+
+
+@pytest.mark.parametrize("how", SPLIT_CHANGES)
+def test_a_patch_on_a_block_runs_split_and_gives_stocks_video_and_leaves_no_trace(comfy, how):
+    # A layout that divides the batch must give way where a patch needs all of it.
+    launchers = [
+        SPLIT | {"layout": "batch" if "batch" in how else "ulysses"},
+        {"devices": "cpu:3", "layout": "ulysses"},
+    ]
+    for launcher, notices in zip(launchers * 2, notices_of_change(comfy, how, launchers), strict=False):
+        collectives = comfy.call("stock.inspector:last_collectives", devices=launcher["devices"])
+        assert notices == []
+        if launcher["layout"] == "ulysses":
+            assert collectives.get("gather", 0) == SPLIT_CHANGES[how] and collectives["ulysses_in"]
+
+
+@pytest.mark.parametrize("how", UNSPLIT_CHANGES)
+def test_other_code_runs_unsplit_and_gives_stocks_video_and_is_named_and_leaves_no_trace(comfy, how):
+    for (notice,) in notices_of_change(comfy, how, [SPLIT, SPLIT]):
+        assert notice.startswith("Sampling runs unsplit") and UNSPLIT_CHANGES[how] in notice
+
+
+@pytest.mark.parametrize("how", ["around_block", "block_patch", "known_mask"])
+@pytest.mark.parametrize(
+    "launcher", [{"weights": "shard"}, {"weights": "stream", "layout": "ring"}, {"layout": "single"}]
+)
+def test_patches_work_with_other_weights_modes_and_layouts(comfy, how, launcher):
+    assert list(notices_of_change(comfy, how, [SPLIT | launcher] * 2)) == [[], []]
 
 
 def test_the_notice_names_each_node_on_the_launcher_and_in_the_log_at_every_run(comfy):
     def build():
-        graph = LtxGraph("2.5", SPLIT, lambda graph: graph.TestScaleBlocks(model=graph.model))
+        graph = LtxGraph("2.5", SPLIT, lambda graph: graph.TestScaleOutputs(model=graph.model))
         graph.keep(graph.sample(graph.empty(), seed=comfy.fresh_seed())[0], "never compared")
-        (patch,) = [node for node in graph.prompt.values() if node["class_type"] == "TestScaleBlocks"]
+        (patch,) = [node for node in graph.prompt.values() if node["class_type"] == "TestScaleOutputs"]
         patch["_meta"] = {"title": "My <b>patch</b>"}
         return graph
 
@@ -89,44 +135,66 @@ def test_the_notice_names_each_node_on_the_launcher_and_in_the_log_at_every_run(
                 pass
         comfy.wait(prompt_id)
         (notice,) = comfy.notices(prompt_id)
-        assert re.search(r'ff.forward" and 1 more, from "My <b>patch</b>" \(probe_pack\). Remove that node', notice)
+        assert re.search(
+            r'proj_out.forward" and 1 more, from "My <b>patch</b>" \(probe_pack\). Remove that node', notice
+        )
         assert list(event["data"]["nodes"].values()) == [f"{notice}\nNo work reached the workers in this run"]
         assert comfy.log.read_text().rpartition("got prompt")[2].count(notice) == 1
     assert comfy.pool("cpu:2")["models"] == 0
 
 
-def test_a_patch_that_comes_in_mid_run_is_traced_to_its_stock_node(comfy):
-    def skip(graph):
-        span = {"start_percent": 0.0, "end_percent": 1.0, "rescaling_scale": 0.0}
-        return graph.SkipLayerGuidanceDiT(model=graph.model, double_layers="1", single_layers="", scale=1.0, **span)
+def test_skip_layer_guidance_runs_split(comfy):
+    sampled(comfy, None, "stock", skip_layers, connect=True)
+    for devices, place in [("cpu:2", "before"), ("cpu:3", "after")]:
+        notices, calls = sampled(comfy, SPLIT | {"devices": devices}, "launched", **{place: skip_layers}, connect=True)
+        assert error(comfy, "launched", "stock") <= 1e-4 and calls and not notices
 
-    sampled(comfy, None, "stock", skip, connect=True)
-    (notice,), _ = sampled(comfy, SPLIT, "launched", after=skip, connect=True)
-    assert error(comfy, "launched", "stock") <= 1e-4 and '"SkipLayerGuidanceDiT" (ComfyUI)' in notice
+
+def test_a_merge_of_two_files_runs_split_and_sends_no_weight(comfy):
+    def merged(graph):
+        other = graph.UNETLoader(unet_name=file_name("2.5-other"), weight_dtype="fp8_e4m3fn")
+        other = graph.LoraLoaderModelOnly(model=other, lora_name=file_name("lora"), strength_model=1.0)
+        return graph.ModelMergeSimple(model1=graph.model, model2=other, ratio=0.6)
+
+    sampled(comfy, None, "unmerged")
+    sampled(comfy, None, "stock", merged)
+    for devices, place in [("cpu:2", "before"), ("cpu:3", "after")]:
+        notices, calls = sampled(comfy, SPLIT | {"devices": devices}, "launched", **{place: merged})
+        assert error(comfy, "launched", "stock") <= 1e-4 < 1e-2 < error(comfy, "unmerged", "stock")
+        assert calls and not notices
 
 
 def test_a_patch_on_another_branch_leaves_this_one_split(comfy):
     seed = comfy.fresh_seed()
     sampled(comfy, None, "stock", seed=seed)
-    sampled(comfy, None, "other branch", lambda graph: graph.TestScaleBlocks(model=graph.model), seed=seed)
+    sampled(comfy, None, "other branch", lambda graph: graph.TestScaleOutputs(model=graph.model), seed=seed)
     notices, calls = sampled(comfy, SPLIT, "launched", seed=seed)
     assert not notices and calls and error(comfy, "launched", "stock") <= 1e-4
 
 
-@pytest.mark.parametrize("place", ["before", "after"])
-def test_a_compile_node_leaves_the_model_split(comfy, place):
-    seed = comfy.fresh_seed()
-    sampled(comfy, None, "stock", LtxGraph.lora, seed=seed)
-    compiled = {place: lambda graph: graph.TorchCompileModel(model=graph.lora(), backend="inductor")}
-    notices, calls = sampled(comfy, SPLIT, "launched", **compiled, seed=seed)
-    assert not notices and calls and error(comfy, "launched", "stock") <= 1e-4
+def test_a_compile_node_compiles_the_workers_blocks_once(comfy):
+    seed, graphs = comfy.fresh_seed(), []
+
+    def patched(graph):
+        graph.model = graph.make("stock.stand_ins:change", graph.model, how="known_mask", nonce=comfy.fresh_seed())
+        return graph.lora()
+
+    def compiled(graph):
+        return graph.make("stock.stand_ins:compile_blocks", patched(graph))
+
+    sampled(comfy, None, "stock", patched, seed=seed)
+    for place in ("before", "after"):
+        notices, calls = sampled(comfy, SPLIT, "launched", **{place: compiled}, seed=seed)
+        assert not notices and calls and error(comfy, "launched", "stock") <= 1e-4
+        graphs.append(comfy.call("stock.inspector:ask_workers", devices="cpu:2", method="compiled_graphs"))
+    assert graphs[0] == graphs[1] and min(graphs[0]) > 0
 
 
-@pytest.mark.parametrize("patched", [False, True], ids=["split", "beside unknown code"])
+@pytest.mark.parametrize("patched", [False, True], ids=["split", "unsplit"])
 def test_a_lora_hook_on_one_prompt_gives_stocks_video(comfy, patched):
     for name, launcher, hooked in [("plain", None, False), ("stock", None, True), ("launched", SPLIT, True)]:
         graph = LtxGraph("2.5", launcher, connect=False)
-        graph.model = graph.TestScaleBlocks(model=graph.model) if patched else graph.model
+        graph.model = graph.TestScaleOutputs(model=graph.model) if patched else graph.model
         graph.positive = graph.make("stock.stand_ins:with_lora_hook", graph.positive) if hooked else graph.positive
         graph.keep(graph.sample(graph.empty())[0], name)
         notices, calls = run(comfy, graph)

@@ -1,94 +1,147 @@
 """Real node packs beside the launcher. They change ComfyUI as they load, so they get a server of their own."""
 
-import os
-from pathlib import Path
+import json
 
 import pytest
 
-from support.comfy_server import ComfyServer
-from support.graphs import LtxGraph, error
-from support.ltx_files import file_name
+from support import packs
+from support.graphs import LtxGraph
 
 pytestmark = [pytest.mark.comfyui, pytest.mark.packs]
-
-FOLDER = Path(os.environ.get("COMFYUI_PACKS") or Path.home() / "comfy/packs")
-PACKS = [FOLDER / name for name in ("ComfyUI-KJNodes", "10S-Comfy-nodes")]
-SPLIT = {"devices": "cpu:2", "layout": "ulysses"}
-KJ_OPTIONS = {
-    "weight_dtype": "default",
-    "compute_dtype": "default",
-    "patch_cublaslinear": False,
-    "sage_attention": "disabled",
-    "enable_fp16_accumulation": False,
-}
 
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
-    if missing := [pack.name for pack in PACKS if not pack.is_dir()]:
-        pytest.skip(f"{', '.join(missing)} not found: set COMFYUI_PACKS to the folder that holds them")
-    with ComfyServer(tmp_path_factory.mktemp("packs"), packs=PACKS) as server:
+    if packs.MISSING:
+        pytest.skip(packs.MISSING)
+    with packs.server_with_packs(tmp_path_factory.mktemp("packs")) as server:
         yield server
 
 
-def compare(server, family, before=None, after=None):
-    """The launcher's notices, once the decoded frames have been found equal to stock's."""
-    for name, launcher in [("stock", None), ("launched", SPLIT)]:
-        graph = LtxGraph(family, launcher, before)
-        graph.model = after(graph) if after else graph.model
-        graph.keep(graph.VAEDecode(samples=graph.sample(graph.empty(frames=9))[0], vae=graph.vae), name)
-        server.wait(prompt_id := server.queue(graph.prompt))
-    assert error(server, "launched", "stock") <= 1e-4
+def run(server, name, launcher, before=(), after=(), family="2.3", connect=False, **sampling):
+    """Sample and decode, and return the notices."""
+    graph = packs.graph_with(family, launcher, before, after, connect)
+    video, audio = graph.sample(graph.empty(), **sampling)
+    graph.keep(graph.decode(video), name)
+    graph.keep(audio or video, f"{name} sound")
+    server.wait(prompt_id := server.queue(graph.prompt))
     return server.notices(prompt_id)
 
 
-def test_kjnodes_model_and_vae_loaders_are_split(server):
-    def load(graph):
-        graph.vae = graph.VAELoaderKJ(vae_name=file_name("2.5-video-vae"), device="main_device", weight_dtype="fp32")
-        return graph.DiffusionModelLoaderKJ(model_name=file_name("2.5"), **KJ_OPTIONS)
-
-    assert compare(server, "2.5", load, LtxGraph.lora) == []
-    assert {"layout", "decode"} <= server.pool("cpu:2")["notes"].keys()
+def difference(server, first, second):
+    pairs = [(first + part, second + part) for part in ("", " sound")]
+    return max(server.call("support.in_server:compare_kept", first=a, second=b)["absolute"] for a, b in pairs)
 
 
-def test_kjnodes_checkpoint_loader_is_split(server):
-    def load(graph):
-        loader = graph.CheckpointLoaderKJ(ckpt_name=file_name("2.3"), **KJ_OPTIONS)
-        graph.vae = loader[2]
-        return loader
-
-    calls = server.pool("cpu:2")["calls"]
-    assert compare(server, "2.3", load) == [] and server.pool("cpu:2")["calls"] > calls + 2
-
-
-def nag(graph):
-    negative = graph.TestText(family="2.3", seed=5)
-    settings = {"nag_scale": 5.0, "nag_alpha": 0.25, "nag_tau": 2.5}
-    return graph.LTX2_NAG(model=graph.model, nag_cond_video=negative, nag_cond_audio=negative, **settings)
+def assert_split_as_stock(server, loaders=(), patches=(), launcher=(), **options):
+    """With the patches ahead of the launcher on two workers, and behind it on three."""
+    run(server, "stock", None, [*loaders, *patches], **options)
+    limit = 5e-3 if packs.sage in patches else 1e-4  # that node rounds to float16
+    for devices, before, after in [("cpu:2", patches, ()), ("cpu:3", (), patches)]:
+        calls, settings = server.pool(devices)["calls"], {"devices": devices, "layout": "ulysses", **dict(launcher)}
+        assert run(server, "launched", settings, [*loaders, *before], after, **options) == []
+        assert difference(server, "launched", "stock") <= limit, devices
+        assert server.pool(devices)["calls"] > calls + 2
+        assert f"on {devices[-1]} of {devices[-1]} workers" in server.pool(devices)["notes"]["layout"]
 
 
-def chunked(graph):
-    return graph.LTXVChunkFeedForward(model=graph.model, chunks=2, dim_threshold=0)
+@pytest.mark.parametrize(
+    ("loader", "family"),
+    [
+        (packs.kj_loaders, "2.5"),
+        (packs.kj_checkpoint, "2.3"),
+        (packs.low_vram_checkpoint, "2.3"),
+        (packs.gguf_advanced, "2.5"),
+    ],
+)
+def test_a_loader_runs_split(server, loader, family):
+    assert_split_as_stock(server, [loader], [packs.power_lora] * (family == "2.5"), family=family)
 
 
-def tuned(graph):
-    scales = {"video_scale": 0.5, "audio_scale": 1.0, "audio_to_video_scale": 1.0, "video_to_audio_scale": 1.0}
-    return graph.LTX2AttentionTunerPatch(model=graph.model, blocks="", triton_kernels=False, **scales)
+@pytest.mark.parametrize("weights", ["auto", "shard", "stream"])
+def test_a_gguf_file_runs_split_with_and_without_a_lora_and_is_not_copied(server, weights):
+    for patches in ([LtxGraph.lora], []):
+        assert_split_as_stock(
+            server, [packs.gguf], patches, {"weights": weights}, family="2.5", connect=weights == "auto"
+        )
+    graph = packs.graph_with("2.5", {"devices": "cpu:2", "weights": weights}, [packs.gguf])
+    arguments = json.dumps({"devices": "cpu:2", "method": "mapped_gguf_shares"})
+    asked = graph.TestCall(
+        function="stock.inspector:ask_workers", arguments=arguments, a=graph.sample(graph.empty())[0]
+    )
+    shares = json.loads(server.run(graph.prompt)[asked.id]["text"][0])
+    assert all(shares) and min(min(each) for each in shares) == 1
 
 
-@pytest.mark.parametrize("place", ["before", "after"])
-def test_kjnodes_patches_together_give_stocks_video_and_are_each_named(server, place):
-    def patch(graph):
-        for node in (nag, chunked, tuned):
-            graph.model = node(graph)
-        return graph.model
+@pytest.mark.parametrize(
+    "patch",
+    [
+        packs.nag,
+        packs.director,
+        packs.sage,
+        packs.sage_forward,
+        packs.tuned,
+        packs.stg,
+        packs.stg_advanced,
+        packs.multimodal,
+    ],
+)
+def test_a_patch_runs_split_and_acts(server, patch):
+    run(server, "without", None)
+    assert_split_as_stock(server, patches=[patch])
+    assert difference(server, "without", "stock") > 1e-2
 
-    (notice,) = compare(server, "2.3", **{place: patch})
-    for title in ("LTX2_NAG", "LTXVChunkFeedForward", "LTX2AttentionTunerPatch"):
-        assert f'from "{title}" (ComfyUI-KJNodes). ' in notice
+
+@pytest.mark.parametrize(
+    "patch", [packs.chunked, packs.torch_settings, packs.preview, packs.triton_vae, packs.lightricks_tiles]
+)
+def test_a_node_for_speed_or_memory_runs_split(server, patch):
+    assert_split_as_stock(server, patches=[patch])
 
 
-def test_an_identity_node_that_patches_the_class_gives_stocks_video(server):
-    """Last, as its patch stays for the life of the process."""
-    (notice,) = compare(server, "2.3", after=lambda graph: graph.LTXReferenceEnable(model=graph.model))
-    assert '"LTXReferenceEnable" (10S-Comfy-nodes)' in notice
+@pytest.mark.parametrize("cfg", [1.0, 3.0])
+def test_nag_keeps_the_batch_whole(server, cfg):
+    run(server, "stock", None, [packs.nag], cfg=cfg)
+    for layout in ("batch", "ring"):
+        assert run(server, "launched", {"devices": "cpu:2", "layout": layout}, [packs.nag], cfg=cfg) == []
+        assert difference(server, "launched", "stock") <= 1e-4
+
+
+@pytest.mark.parametrize(("guider", "attention"), [(packs.stg, packs.sage), (packs.multimodal, packs.sage_forward)])
+def test_all_of_them_together_run_split(server, guider, attention):
+    patches = [
+        packs.power_lora,
+        packs.nag,
+        packs.director,
+        packs.chunked,
+        packs.tuned,
+        attention,
+        packs.torch_settings,
+        guider,
+    ]
+    assert_split_as_stock(server, [packs.kj_loaders, packs.gguf], patches, family="2.5")
+    for files in server.call("stock.inspector:ask_workers", devices="cpu:2", method="files_imported"):
+        assert any("av_model" in file for file in files)
+        assert not [file for file in files if any(pack in file for pack in packs.PACKS)]
+
+
+def test_torch_settings_follow_each_sampling_to_the_workers(server):
+    for patches in ([packs.torch_settings], []):
+        run(server, "launched", {"devices": "cpu:2", "layout": "ulysses"}, patches, seed=server.fresh_seed())
+        assert (
+            server.call("stock.inspector:ask_workers", devices="cpu:2", method="torch_settings") == [bool(patches)] * 2
+        )
+
+
+@pytest.mark.parametrize(
+    ("patch", "named"),
+    [
+        (packs.overlap_identity, '"LTXIdentityOverlapConditioning" (ComfyUI-BFSNodes)'),
+        (packs.reference_identity, '"LTXReferenceEnable" (10S-Comfy-nodes)'),
+    ],
+)
+def test_an_identity_node_gives_stocks_video_and_is_named(server, patch, named):
+    """Last, as their patches stay for the life of the process."""
+    (notice,) = run(server, "launched", {"devices": "cpu:2"}, after=[patch])
+    run(server, "stock", None, after=[patch])
+    assert difference(server, "launched", "stock") <= 1e-4 and named in notice

@@ -1,4 +1,4 @@
-"""Bad input gets an error with the cause and the fix, before any worker starts, and the next prompt works."""
+"""Bad input gets an error with the cause and the fix, and the next prompt works."""
 
 import pytest
 
@@ -9,9 +9,9 @@ pytestmark = pytest.mark.comfyui
 
 GOOD = {"devices": "cpu:2", "layout": "ulysses"}
 PATCHES = {
-    "block_patch": r'cannot take the block patch "dit" \(their_function\).*Remove that node.*fallback to unsplit',
+    "block_patch": r'the block patch "dit" \(their_function\).*never meant to run.*Remove that.*fallback to unsplit',
     "attention_override": "cannot take the attention override their_function.*ComfyUI's flags",
-    "object_patch": "cannot take the object patch .*ff.forward",
+    "object_patch": "cannot take the object patch .*proj_out.forward",
     "weight_function": "cannot take the weight patch on diffusion_model.proj_out.weight",
 }
 MODELS = {

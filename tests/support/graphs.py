@@ -93,9 +93,12 @@ class LtxGraph(Graph):
         parts = self.LTXVSeparateAVLatent(av_latent=result)
         return parts[0], parts[1]
 
+    def decode(self, video):
+        return self.VAEDecode(samples=video, vae=self.vae)
+
     def save(self, video, audio, name):
         """Decode and save a video, and keep its frames and sound under `name`."""
-        frames = self.VAEDecode(samples=video, vae=self.vae)
+        frames = self.decode(video)
         sound = {"audio": self.LTXVAudioVAEDecode(samples=audio, audio_vae=self.audio_vae)} if audio else {}
         self.keep(frames, name)
         if audio:

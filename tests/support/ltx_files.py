@@ -6,6 +6,7 @@ FILES = {
     "2.3": "checkpoints/tiny-ltx-2.3.safetensors",
     "2.3-fp8": "checkpoints/tiny-ltx-2.3-fp8.safetensors",
     "2.5": "diffusion_models/tiny-ltx-2.5-transformer.safetensors",
+    "2.5-other": "diffusion_models/tiny-ltx-2.5-other.safetensors",
     "2.5-int8": "diffusion_models/tiny-ltx-2.5-transformer-int8.safetensors",
     "2.5-deep": "diffusion_models/tiny-ltx-2.5-deep.safetensors",
     "2.5-deep-int8": "diffusion_models/tiny-ltx-2.5-deep-int8.safetensors",

@@ -65,6 +65,8 @@ def write_all(models):
     save(models / "diffusion_models/tiny-ltx-2.5-transformer.safetensors", weights, config)
     save(models / "diffusion_models/tiny-ltx-2.5-transformer-int8.safetensors", _quantised(weights, int8=True), config)
     save(models / "loras/tiny-ltx-2.5-lora.safetensors", _lora(weights), {}, reference_downscale_factor="2")
+    other = weights_of(ltx_tiny.randomise(ltx_tiny.transformer("2.5"), seed=1), PREFIX)
+    save(models / "diffusion_models/tiny-ltx-2.5-other.safetensors", other, config)
     # Deep enough that a part of it can be offloaded: two blocks are always in transit.
     weights = weights_of(ltx_tiny.transformer("2.5", num_layers=10), PREFIX)
     config = {"transformer": ltx_tiny.CONFIGS["2.5"] | {"num_layers": 10}}

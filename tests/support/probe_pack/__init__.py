@@ -73,8 +73,8 @@ class TestText:
         return ([[context, padded if family == "video" else {"unprocessed_ltxav_embeds": connect}]],)
 
 
-class TestScaleBlocks:
-    """A pack's patch as they usually are: the node's own code, as an object patch on every block."""
+class TestScaleOutputs:
+    """A pack's patch as they usually are: the node's own code, as object patches. These are outside the blocks."""
 
     RETURN_TYPES, FUNCTION, CATEGORY = ("MODEL",), "run", "tests"
 
@@ -84,8 +84,7 @@ class TestScaleBlocks:
 
     def run(self, model):
         model = model.clone()
-        for index in range(len(model.get_model_object("diffusion_model").transformer_blocks)):
-            key = f"diffusion_model.transformer_blocks.{index}.ff.forward"
+        for key in ("diffusion_model.proj_out.forward", "diffusion_model.audio_proj_out.forward"):
             model.add_object_patch(key, lambda x, forward=model.get_model_object(key): 0.5 * forward(x))  # noqa: B008
         return (model,)
 
@@ -113,4 +112,4 @@ if "comfy" in sys.modules and str(TESTS) not in sys.path:
     sys.meta_path.insert(0, Alias())
     sys.modules["server"].PromptServer.instance.routes.get("/test/pool")(pool_status)
 
-NODE_CLASS_MAPPINGS = {node.__name__: node for node in (TestCall, TestMake, TestText, TestScaleBlocks, TestLoader)}
+NODE_CLASS_MAPPINGS = {node.__name__: node for node in (TestCall, TestMake, TestText, TestScaleOutputs, TestLoader)}

@@ -1,0 +1,59 @@
+"""Models merged in the graph. A merge's patches hold the other model's weights, which workers map from its file."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any, TypedDict
+
+import torch
+
+from ...parallel.files import FileRef, file_ref
+from ...parallel.weights.checkpoint import map_safetensors
+from .likeness import looks_like
+from .loaders import model_name
+
+
+class MergedWeight(TypedDict):
+    merged_from: FileRef
+    name: str
+    dtype: torch.dtype  # to which the other model's loader cast it
+
+
+def by_file(patches: dict[str, list[Any]], files: Iterable[Path]) -> dict[str, list[Any]]:
+    """`patches` with a `MergedWeight` in place of each merged weight that one of `files` holds."""
+    if not any(isinstance(patch, list) for entries in patches.values() for _, patch, *_ in entries):
+        return patches
+    folders = ("diffusion_models", "checkpoints")
+    sources = [(file_ref(path, model_name(str(path), folders)), map_safetensors(path)) for path in files]
+
+    def find(key: str, weight: torch.Tensor, convert: Any) -> Any:
+        is_plain = convert.__name__ == "<lambda>"  # a quantised layer converts with a method of its own
+        for ref, stored in sources if is_plain else ():
+            for name in (f"model.{key}", key, key.removeprefix("diffusion_model.")):
+                if name in stored and looks_like(weight, stored[name]):
+                    return MergedWeight(merged_from=ref, name=name, dtype=weight.dtype)
+        return weight, convert
+
+    def rewrite(key: str, entries: list[Any]) -> list[Any]:
+        return [
+            (strength, [find(key, *patch[0]), *rewrite(key, patch[1:])] if isinstance(patch, list) else patch, *rest)
+            for strength, patch, *rest in entries
+        ]
+
+    return {key: rewrite(key, entries) for key, entries in patches.items()}
+
+
+class MergedFiles:
+    """On a worker: maps each file once."""
+
+    def __init__(self, locate: Callable[[FileRef], Path]) -> None:
+        self._locate = locate
+        self._mapped: dict[str, dict[str, torch.Tensor]] = {}
+
+    def restore(self, weight: MergedWeight) -> tuple[torch.Tensor, Any]:
+        """The mapped weight, and the function that ComfyUI calls on its float32 copy."""
+        ref = weight["merged_from"]
+        if ref["path"] not in self._mapped:
+            self._mapped[ref["path"]] = map_safetensors(self._locate(ref))
+        return self._mapped[ref["path"]][weight["name"]], lambda copy, **_: copy.to(weight["dtype"]).to(copy.dtype)

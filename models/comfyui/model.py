@@ -1,0 +1,79 @@
+"""What is particular to one family of ComfyUI's models. Each family is a `ComfyModel`, in a file of this folder."""
+
+from __future__ import annotations
+
+import importlib
+import pkgutil
+from abc import ABC, abstractmethod
+from contextlib import nullcontext
+from typing import Any, ClassVar, Generic
+
+from torch import nn
+
+from ...parallel.attention.chooser import Kernels
+from ...parallel.layout import Layout, Mesh
+from ...parallel.planner import Workload
+from ..adapter import Shard
+from . import compiling
+from .patches.running import Patches
+
+Arguments = dict[str, Any]  # of a network's `_forward`, by name
+
+
+class ComfyModel(ABC, Generic[Shard]):
+    """How to split one family of ComfyUI's networks. The caller and each worker wrap their own copy of the network."""
+
+    networks: ClassVar[tuple[type, ...]]
+    blocks: list[nn.Module]
+    on_demand: list[nn.Module]  # what runs once per prompt, and not at every step
+    widest_layer: nn.Module
+    is_compiled = False
+
+    def __init__(self, network: Any) -> None:
+        self.network = network
+
+    @staticmethod
+    def of(network: Any) -> ComfyModel[Any] | None:
+        """The wrapper for `network`, or None if no file here serves its class."""
+        for module in pkgutil.iter_modules(importlib.import_module(__package__).__path__):
+            importlib.import_module(f".{module.name}", __package__)
+        return next((kind(network) for kind in ComfyModel.__subclasses__() if type(network) in kind.networks), None)  # type: ignore[abstract]
+
+    def forward(self, arguments: Arguments) -> Any:
+        """The network's `_forward`. Its outer `forward` has run in the caller."""
+        with compiling.outside_graphs(self.blocks) if self.is_compiled else nullcontext():
+            return self.network._forward(**arguments)
+
+    def for_sending(self, arguments: Arguments) -> Arguments:
+        """The same call without what would only slow it down."""
+        return arguments
+
+    @abstractmethod
+    def workload(self, arguments: Arguments) -> Workload: ...
+
+    @abstractmethod
+    def activation_bytes(self, arguments: Arguments, layout: Layout) -> int: ...
+
+    @abstractmethod
+    def run_shard(self, arguments: Arguments, mesh: Mesh, kernels: Kernels, patches: Patches | None = None) -> Shard:
+        """This rank's part of the output of `forward`."""
+
+    @abstractmethod
+    def shard_of(self, output: Any, arguments: Arguments, mesh: Mesh) -> Shard:
+        """This rank's part of a whole output."""
+
+    @abstractmethod
+    def merge(self, shards: list[Shard], arguments: Arguments) -> Any:
+        """What `_forward` returns, on the device of its input."""
+
+    @abstractmethod
+    def tiny(self, num_ranks: int) -> tuple[nn.Module, Arguments]:
+        """A tiny random network of the same class, and a call that uses most of it."""
+
+    @abstractmethod
+    def small_call(self, arguments: Arguments, num_ranks: int) -> Arguments:
+        """The same call on a few tokens of noise."""
+
+    @abstractmethod
+    def error(self, shard: Shard, output: Any) -> float:
+        """The largest difference between a shard and that part of the whole output."""

@@ -28,7 +28,7 @@ _MOST_SECONDS = 2 * 3600
 _THROTTLE = 'ip link set lo up && tc qdisc add dev lo root tbf rate "$0" burst 128kb latency 2s && exec "$@"'
 # As a GPU's allocator does. Left alone, glibc gives memory back or not by the luck of a process's heap, which moves its
 # time by some percent. The baseline and the workers get this alike.
-_KEEP_FREED_MEMORY = {"MALLOC_TRIM_THRESHOLD_": str(1 << 28), "MALLOC_MMAP_THRESHOLD_": str(1 << 25)}
+KEEP_FREED_MEMORY = {"MALLOC_TRIM_THRESHOLD_": str(1 << 28), "MALLOC_MMAP_THRESHOLD_": str(1 << 25)}
 
 
 def run_benchmark(name: str, settings: Settings) -> list[Row]:
@@ -40,7 +40,7 @@ def run_benchmark(name: str, settings: Settings) -> list[Row]:
         python = str(installation.python)
     environment = dict(os.environ)
     if not name.startswith("decode"):  # those measure memory too
-        environment.update(_KEEP_FREED_MEMORY)
+        environment.update(KEEP_FREED_MEMORY)
     if settings.throttle:  # GPUs would otherwise talk past the loopback device
         environment.update(NCCL_P2P_DISABLE="1", NCCL_SHM_DISABLE="1")
     with tempfile.TemporaryDirectory(prefix="splitreel-bench-") as folder:

@@ -63,7 +63,7 @@ class Split:
         ]
         wraps += [(getattr(model, n), "forward", _once_per_value) for n in _PER_TOKEN_EMBEDDERS if hasattr(model, n)]
         for block in self._stock_blocks:
-            wraps.append((block.attn1, "forward", self._self_attention))
+            wraps.append((block.attn1, "forward", partial(self._self_attention, block.attn1)))
             if self._with_audio:
                 wraps.append((block.video_to_audio_attn, "forward", self._audio_on_video))
         with ExitStack() as stack:
@@ -110,12 +110,20 @@ class Split:
         self._pattern = _guide_pattern(mask, self._num_tokens)
         return mask
 
-    def _self_attention(self, forward: Any, x: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
-        if self.is_whole or kwargs["transformer_options"].get("stg_skip_self_attn"):
-            return forward(x, *args, **kwargs)
+    def _self_attention(self, layer: Any, forward: Any, x: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+        theirs, options = self._patches and self._patches.kernel_forwards.get(layer), kwargs["transformer_options"]
+        if self.is_whole or (options.get("stg_skip_self_attn") and not theirs):
+            return (theirs or forward)(x, *args, **kwargs)
         if self._is_attention_swapped and self._pattern is not full:
             raise PatchFailed("it counts attention calls, of which a weakened guide makes more")
+        if not theirs:
+            return self._across_ranks(forward, x, **kwargs)
+        # The patch calls its kernel directly, so neither kind of STG reaches this layer without the launcher.
+        kwargs["transformer_options"] = options | {"stg_skip_self_attn": False}
+        with replaced(comfy_attention, "optimized_attention", self._stock_attention):
+            return self._across_ranks(forward, x, **kwargs)
 
+    def _across_ranks(self, forward: Any, x: torch.Tensor, **kwargs: Any) -> torch.Tensor:
         def project(inputs: torch.Tensor, tokens: range) -> tuple[torch.Tensor, torch.Tensor]:
             """The layer's own K and V for other tokens, by letting one query attend to them."""
             seen: list[torch.Tensor] = []

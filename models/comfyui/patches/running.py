@@ -62,6 +62,8 @@ class Patches:
         self.outcome: Outcome | None = None
         # In the form of ComfyUI's attention functions, if a patch chooses one for self-attention.
         self.attention: Callable[..., torch.Tensor] | None = None
+        # The layers whose forward a patch replaces only to call that function. Split, their stock forward stands in.
+        self.kernel_forwards: dict[nn.Module, Callable[..., torch.Tensor]] = {}
         self.mask_options = {name for site in self.sites if (name := (site["limits"] or {}).get("mask_option"))}
         if is_split:
             self._take_plain_paths()
@@ -110,6 +112,7 @@ class Patches:
                 setattr(closure_of(function)["self"], limits["fused_flag"], False)
             if "kernel" in limits and function:
                 self.attention = partial(_attend_with, function.__globals__[limits["kernel"]])
+                self.kernel_forwards[self._modules[site["path"].removesuffix(".forward")]] = code
                 continue
             if site["place"] == "attention" and self.attention is None:
                 self.attention = partial(code, attention.optimized_attention)

@@ -31,7 +31,8 @@ def kj_vae(graph):
 
 
 def sampling(step, launcher, seed):
-    graph = packs.graph_with("2.5", launcher, [step], size=(1024, 768, 121))
+    family = "2.3" if "checkpoint" in step.__name__ else "2.5"
+    graph = packs.graph_with(family, launcher, [step], size=(1024, 768, 121))
     return graph, graph.sample(graph.empty(), seed=seed, cfg=1.0)[0]
 
 

@@ -57,6 +57,9 @@ def launch_vae(vae: Any, parallel_config: ParallelConfig, fallback: Fallback | N
         return vae
     if getattr(vae, "handles_tiling", False) or not hasattr(vae, "decode_tiled_3d"):
         raise host.interface_changed("the LTX VAE tiles in another way")
+    vae.patcher.unpatch_model(
+        unpatch_weights=False
+    )  # an earlier run's object patches; ComfyUI puts them in at each load
     source = getattr(vae, "source", None) if isinstance(vae, LaunchedVAE) else None
     source = source or find_source(vae.patcher, model, vae.vae_dtype, "vae", fallback.launcher_id)
     if isinstance(source, Cause):

@@ -26,10 +26,6 @@ def no_other_pack(graph):
     pass
 
 
-def kj_vae(graph):
-    graph.vae = graph.VAELoaderKJ(vae_name="vae-2.3.safetensors", device="main_device", weight_dtype="fp32")
-
-
 def sampling(step, launcher, seed):
     family = "2.3" if "checkpoint" in step.__name__ else "2.5"
     graph = packs.graph_with(family, launcher, [step], size=(1024, 768, 121))
@@ -37,7 +33,7 @@ def sampling(step, launcher, seed):
 
 
 def decoding(step, launcher, seed):
-    graph = packs.graph_with("2.5", launcher, dict.fromkeys([kj_vae, step]))
+    graph = packs.graph_with("2.5", launcher, dict.fromkeys([packs.kj_vae, step]))
     return graph, graph.decode(graph.make("decode.stock_vaes:latent_output", shape=[1, 4, 16, 24], seed=seed))
 
 
@@ -61,12 +57,11 @@ def main():
     if packs.MISSING:
         sys.exit(packs.MISSING)
     jobs = [(sampling, step) for step in (no_other_pack, *LOADERS, *PATCHES)]
-    jobs += [(decoding, step) for step in (kj_vae, packs.triton_vae)]
+    jobs += [(decoding, step) for step in (packs.kj_vae, packs.triton_vae)]
     with (
         tempfile.TemporaryDirectory() as base,
         packs.server_with_packs(Path(base), ["--cache-lru", "40"], SETTINGS) as server,
     ):
-        server.call("stock.with_packs:write_benchmark_vae")
         for job, step in jobs:
             if not settings.wants(name := f"{job.__name__}, {step.__name__}"):
                 continue

@@ -99,6 +99,10 @@ def test_a_node_for_speed_or_memory_runs_split(server, patch):
     assert_split_as_stock(server, patches=[patch])
 
 
+def test_a_vae_that_has_run_with_its_patch_is_still_known_by_its_file(server):
+    assert_split_as_stock(server, [packs.kj_vae], [packs.triton_vae])
+
+
 @pytest.mark.parametrize("cfg", [1.0, 3.0])
 def test_nag_keeps_the_batch_whole(server, cfg):
     run(server, "stock", None, [packs.nag], cfg=cfg)

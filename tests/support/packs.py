@@ -40,6 +40,7 @@ def server_with_packs(base, flags=(), environment=None):
     packs = [*(FOLDER / name for name in PACKS[:-1]), lightricks]
     with ComfyServer(base, ["--use-pytorch-cross-attention", *flags], environment, packs=packs) as server:
         server.call("stock.with_packs:write_gguf", name="tiny.gguf", family="2.5", num_layers=6)
+        server.call("stock.with_packs:write_benchmark_vae")
         server.call("stock.with_packs:pass_gguf_config")
         server.call("stock.with_packs:replace_sage_kernels")
         yield server
@@ -62,6 +63,10 @@ def graph_with(family, launcher, before=(), after=(), connect=False, size=(96, 6
 def kj_loaders(graph):
     graph.vae = graph.VAELoaderKJ(vae_name=file_name("2.5-video-vae"), device="main_device", weight_dtype="fp32")
     return graph.DiffusionModelLoaderKJ(model_name=file_name("2.5"), **KJ_OPTIONS)
+
+
+def kj_vae(graph):
+    graph.vae = graph.VAELoaderKJ(vae_name="vae-2.3.safetensors", device="main_device", weight_dtype="fp32")
 
 
 def kj_checkpoint(graph):

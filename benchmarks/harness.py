@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import os
 import statistics
 import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -45,6 +46,7 @@ class Settings:
     repeats: int = 5
     only: str = ""  # a part of the names of the jobs to run
     throttle: float | None = None  # Mbit/s, where the process has been put on a throttled link
+    tiny: bool = False  # for checking that a benchmark runs: sizes whose times mean nothing
     folder: Path = Path()  # for a benchmark's files; removed afterwards
 
     def parallel_config(self, **options: str) -> ParallelConfig:
@@ -96,26 +98,34 @@ class Row:
     note: str = ""
 
 
-def race(settings: Settings, job: str, baseline: Contender, *others: Contender, short: bool = False) -> list[Row]:
+def race(
+    settings: Settings, job: str, baseline: Contender, *others: Contender, short: bool = False, is_unequal: bool = False
+) -> list[Row]:
     """A row for the baseline and one for each other contender. An untimed first round loads and compares.
 
-    On CPUs, the cores that a contender leaves free are kept busy, so the limit for N workers is N.
+    On CPUs, the cores that a contender leaves free are kept busy, so the limit for N workers is N. With
+    `is_unequal`, the second of two workers shares its core with that other work, so the limit is 1.5.
     """
     contenders = [baseline, *others]
-    with _neighbour(settings) as keep_busy:
+    with _neighbour(settings, is_unequal) as keep_busy, ExitStack() as stack:
+        if is_unequal:
+            stack.enter_context(_on_own_cores(settings))
+            stack.enter_context(keep_busy(True))
+            for contender in others:  # shares follow the speeds of finished steps
+                contender.run()
         expected = baseline.run()
         errors = [None, *(difference(contender.run(), expected) for contender in others)]
         del expected
         times: list[list[float]] = [[] for _ in contenders]
         rows = [Row(job, each.name, 0, 1, (1, 1), error) for each, error in zip(contenders, errors, strict=True)]
-        for number in range(settings.repeats * (_SHORT_ROUNDS if short else 1)):
+        for number in range(settings.repeats * (_SHORT_ROUNDS if short and not settings.tiny else 1)):
             order = range(len(contenders))
             for index in reversed(order) if number % 2 else order:
                 contender = contenders[index]
                 width = (
                     contender.parallel_config.device_set().size if contender.parallel_config else contender.processes
                 )
-                with keep_busy(width < settings.workers):
+                with keep_busy(width < settings.workers and not is_unequal):
                     times[index].append(_time(settings, contender, rows[index])[0])
     for row, own in zip(rows, times, strict=True):
         ratios = [first / mine for first, mine in zip(times[0], own, strict=True)]
@@ -198,7 +208,30 @@ def _loopback_bytes() -> int:
 
 
 @contextmanager
-def _neighbour(settings: Settings) -> Iterator[Callable[[bool], Any]]:
+def _on_own_cores(settings: Settings) -> Iterator[None]:
+    """Pin the first of two workers, and this process with it, to one half of the cores and the second to the other."""
+    cores = os.sched_getaffinity(0)
+    with executors.running(settings.parallel_config()) as executor:
+        first, second = (worker["pid"] for worker in executor.status()["workers"])
+        for process, half in ((first, 0), (second, 1), (os.getpid(), 0)):
+            _pin(process, _half_of(cores, half))
+        try:
+            yield
+        finally:
+            _pin(os.getpid(), cores)
+
+
+def _half_of(cores: set[int], half: int) -> set[int]:
+    return set(sorted(cores)[half * (len(cores) // 2) :][: len(cores) // 2 or 1]) or cores
+
+
+def _pin(process_id: int, cores: set[int]) -> None:
+    for thread in psutil.Process(process_id).threads():
+        os.sched_setaffinity(thread.id, cores)
+
+
+@contextmanager
+def _neighbour(settings: Settings, is_pinned: bool) -> Iterator[Callable[[bool], Any]]:
     spare = num_cores() - settings.threads if settings.device.type == "cpu" else 0
     process = None
     if spare:
@@ -208,6 +241,8 @@ def _neighbour(settings: Settings) -> Iterator[Callable[[bool], Any]]:
         assert process.stdout is not None
         if not process.stdout.readline():
             raise RuntimeError("The process that keeps the other cores busy did not start.")
+        if is_pinned:
+            _pin(process.pid, _half_of(os.sched_getaffinity(0), 1))
 
     @contextmanager
     def keep_busy(wanted: bool) -> Iterator[None]:

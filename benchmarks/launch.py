@@ -10,12 +10,15 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from typing import Any
 
 from ..models.comfyui.host import find_installation
 from .harness import Row, Settings
+from .projection import Projection
 
 # By name: whether it needs ComfyUI. Each is a module beside this one, with `run(settings) -> list[Row]`.
 BENCHMARKS = {
+    "scale": True,
     "sampling": True,
     "decode_stock": True,
     "pipelines": False,
@@ -32,8 +35,17 @@ KEEP_FREED_MEMORY = {"MALLOC_TRIM_THRESHOLD_": str(1 << 28), "MALLOC_MMAP_THRESH
 
 
 def run_benchmark(name: str, settings: Settings) -> list[Row]:
+    return [Row(**row) for row in _run(name, settings, BENCHMARKS[name])]
+
+
+def run_projection(settings: Settings) -> list[Projection]:
+    settings = dataclasses.replace(settings, devices="cpu:1", throttle=None)
+    return [Projection(**row) for row in _run("projection", settings, find_installation() is not None)]
+
+
+def _run(name: str, settings: Settings, in_comfyui: bool) -> Any:
     python = sys.executable
-    if BENCHMARKS[name]:
+    if in_comfyui:
         installation = find_installation()
         if installation is None:
             raise ValueError(f"The benchmark {name} needs ComfyUI. Set COMFYUI_DIR and COMFYUI_PYTHON.")
@@ -52,7 +64,7 @@ def run_benchmark(name: str, settings: Settings) -> list[Row]:
             raise RuntimeError(f"The benchmark {name} did not end within {_MOST_SECONDS} s.") from None
         if code:
             raise RuntimeError(f"The benchmark {name} ended with code {code}; its output is above.")
-        return [Row(**row) for row in json.loads(Path(folder, "rows.json").read_text())]
+        return json.loads(Path(folder, "rows.json").read_text())
 
 
 def _on_link(megabits: float | None) -> list[str]:

@@ -31,11 +31,12 @@ def sample(
     steps: int,
     text_tokens: int = 128,
     start: list[torch.Tensor] | None = None,
+    audio_tokens: int | None = None,
 ) -> list[torch.Tensor]:
     """The video and audio latents of a clip whose `size` is width, height and frames, or that refines `start`."""
     width, height, frames = size
     video = torch.zeros(1, 128, (frames - 1) // 8 + 1, height // 32, width // 32)
-    audio = torch.zeros(1, 8, round(frames * _AUDIO_LATENTS_PER_FRAME), 16)
+    audio = torch.zeros(1, 8, audio_tokens or round(frames * _AUDIO_LATENTS_PER_FRAME), 16)
     latent = comfy.nested_tensor.NestedTensor(start or [video, audio])
     shape = (2, 1, text_tokens, ltx_tiny.text_width(model.model.diffusion_model))
     texts = torch.randn(shape, generator=torch.Generator().manual_seed(0))

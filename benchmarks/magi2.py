@@ -60,7 +60,9 @@ def _race_preview(
 ) -> list[Row]:
     conditioning: Conditioning = {"texts": texts, "images": [], "markers": []}
     job = WorkerContext.alone(settings.device)
-    model = TransformerRunner(job, {"adapter": "models.magi2.denoisers:PreviewAdapter", "source": folder})
+    model = TransformerRunner(
+        job, {"adapter": "models.magi2.denoisers:PreviewAdapter", "source": {"folder": folder, "is_even": True}}
+    )
     inputs = {"video": video, "audio": audio, "conditioning": conditioning, "timestep": _TIMESTEP}
 
     def alone() -> list[Tensor]:

@@ -24,26 +24,29 @@ from .harness import Contender, Row, Settings, race
 
 # Name, size, guidance branches and calls. The model is LTX-2.0 and lengths are even, as cache-dit takes nothing else.
 _JOBS = [
-    ("long", (1024, 768, 121), 1, 1),
-    ("guided", (768, 512, 121), 2, 1),
-    ("short", (256, 256, 9), 1, 6),
+    ("first stage", (352, 160, 121), 1, 1),
+    ("second stage, long", (640, 352, 121), 1, 1),
+    ("guided", (352, 160, 121), 2, 1),
+    ("short", (128, 128, 9), 1, 6),
 ]
-_ON_CPU = tiny.Size(heads=4, head_dim=32, layers=2), torch.float32
-# On a GPU the tiny model would time nothing but the launching of kernels. This is the released width.
+# The scale model. On a GPU it has the released width, and the jobs have four times the tokens.
+_ON_CPU = tiny.Size(heads=32, head_dim=32, layers=3), torch.float32
 _ON_GPU = tiny.Size(heads=32, head_dim=128, layers=4), torch.bfloat16
-_TEXT_TOKENS = 1024
-_AUDIO_TOKENS = 128  # a clip of 121 frames has 126, which four or eight ranks of cache-dit could not split
+_TEXT_TOKENS = 256
+_AUDIO_TOKENS = 32
 
 
 def run(settings: Settings) -> list[Row]:
-    jobs = {}
-    for name, size, batch, calls in _JOBS:
+    jobs, times = {}, 2 if settings.device.type == "cuda" else 1
+    for name, (width, height, frames), batch, calls in _JOBS:
+        size = times * width, times * height, frames
         job = f"pipelines, {name}: LTX-2.0 at {'x'.join(map(str, size))}, batch {batch}, {calls} call(s)"
         if settings.wants(job):
             jobs[job] = size, batch, calls
     if not jobs:
         return []
     model_size, dtype = _ON_GPU if settings.device.type == "cuda" else _ON_CPU
+    model_size = tiny.Size() if settings.tiny else model_size
     torch.manual_seed(0)
     model = tiny.build_transformer(model_size, **tiny.AS_LTX_2_0 | {"rope_type": "split"})
     part = settings.folder / "transformer"
@@ -57,7 +60,7 @@ def run(settings: Settings) -> list[Row]:
     rows = []
     with _cache_dit(settings, part) as peer:
         for job, (size, batch, calls) in jobs.items():
-            arguments = _arguments(model.config, size, batch, dtype)
+            arguments = _arguments(model.config, size, batch, dtype, times**2)
             contenders = [Contender("diffusers", partial(model, **to_device(arguments, settings.device)))]
             for label, parallel_config in configs.items():
                 if label != "1 worker" or calls > 1:  # beside a long call, the way to a worker and back is nothing
@@ -72,20 +75,21 @@ def _repeat(call: Callable[[], Any], times: int) -> Any:
     return [call() for _ in range(times)][-1]
 
 
-def _arguments(config: Any, size: tuple[int, int, int], batch: int, dtype: torch.dtype) -> dict[str, Any]:
+def _arguments(config: Any, size: tuple[int, int, int], batch: int, dtype: torch.dtype, times: int) -> dict[str, Any]:
     """As diffusers' text-to-video pipeline passes them."""
     grid = {"width": size[0] // 32, "height": size[1] // 32, "num_frames": (size[2] + 7) // 8}
     tokens = grid["width"] * grid["height"] * grid["num_frames"]
-    noise, mask = partial(torch.randn, batch, dtype=dtype), torch.ones(batch, _TEXT_TOKENS, dtype=torch.long)
+    text_tokens, audio_tokens = times * _TEXT_TOKENS, times * _AUDIO_TOKENS
+    noise, mask = partial(torch.randn, batch, dtype=dtype), torch.ones(batch, text_tokens, dtype=torch.long)
     return grid | {
         "hidden_states": noise(tokens, config.in_channels),
-        "audio_hidden_states": noise(_AUDIO_TOKENS, config.audio_in_channels),
-        "encoder_hidden_states": noise(_TEXT_TOKENS, config.caption_channels),
-        "audio_encoder_hidden_states": noise(_TEXT_TOKENS, config.caption_channels),
+        "audio_hidden_states": noise(audio_tokens, config.audio_in_channels),
+        "encoder_hidden_states": noise(text_tokens, config.caption_channels),
+        "audio_encoder_hidden_states": noise(text_tokens, config.caption_channels),
         "encoder_attention_mask": mask,
         "audio_encoder_attention_mask": mask,
         "timestep": torch.full((batch,), 700.0),
-        "audio_num_frames": _AUDIO_TOKENS,
+        "audio_num_frames": audio_tokens,
         "return_dict": False,
     }
 

@@ -34,13 +34,13 @@ _ON_GPU = _Job((640, 352, 121), (8, 3), 1024)
 _ON_CPU = _Job((64, 64, 1), (1, 1), 8)
 
 
-def run(settings: Settings, **changes: Any) -> list[Row]:
-    """`changes` apply to the released config."""
+def run(settings: Settings) -> list[Row]:
     installation = host.find_installation()
     assert installation is not None
     host.start(installation.root, settings.device, {"use_pytorch_cross_attention": True, "disable_pinned_memory": True})
     from .released_files import write_transformer
 
+    changes = {"num_layers": 1, "connector_num_layers": 1} if settings.tiny else {}
     on_gpu = settings.device.type == "cuda"
     job, rows = _ON_GPU if on_gpu else _ON_CPU, []
     for precision, file_bytes in _FILE_BYTES.items():

@@ -1,64 +1,83 @@
-"""The speed-up of the released models on GPUs, projected from their shapes and stated speeds. Nothing is measured."""
+"""Playing tapes against a machine's figures, event by event. It shares no formula with the planner.
+
+Each rank has a host that queues work, and a device that does it in order. A launch takes the longer of its arithmetic
+and its memory traffic. An exchange starts once all devices have got to it and the link is free. Weights that do not fit
+are uploaded a block ahead, in the time that exchanges leave on the link.
+"""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ..models.costs import ltx_workload
-from ..models.magi2 import costs
-from ..models.magi2.config import PreviewConfig, RefinerConfig
-from ..parallel.layout import Layout
-from ..parallel.planner import Topology, Workload, choose_layout, estimate
-from .report import table
+from .machines import COLLECTIVE_SECONDS, LAUNCH_SECONDS, SUSTAINED, Machine
+from .tape import Event, Exchange, Launch, Tape, Wait
 
-# Sustained operations per second, bytes per second that each GPU sends while all do, and seconds per collective.
-_MACHINES = {"PCIe": (150e12, 10e9, 50e-6), "NVLink": (500e12, 250e9, 25e-6)}
+_SHORTEST_KERNEL_SECONDS = 3e-6
+_WIRE_SECONDS = 20e-6
+
+_Link = list[tuple[float, float]]  # when each exchange began and ended
 
 
-@dataclass(frozen=True)
-class Projection:
-    model: str
-    link: str
-    gpus: int
-    speedup: float  # over one GPU that holds all the weights
-    bytes_sent: float  # per GPU and step
-    layout: str
+@dataclass
+class Player:
+    """One rank."""
+
+    rank: int
+    tape: Tape  # of a call with one block
+    upload_bytes: float  # per block
+    host: float = 0.0  # the clocks
+    device: float = 0.0
 
 
-def project() -> list[Projection]:
-    rows = []
-    for model, (work, experts) in _models().items():
-        for link, speeds in _MACHINES.items():
-            for gpus in (2, 4, 8):
-                topology = Topology(*speeds, hosts=("",) * gpus)
-                layout, _ = choose_layout("auto", work, topology)
-                step = estimate(layout, work, topology)
-                routed = costs.expert_bytes(experts, work, layout.workers) if experts else 0.0
-                seconds = step.seconds + routed / topology.bandwidth  # none of the experts' traffic counts as hidden
-                speedup = estimate(Layout(), work, topology).seconds / seconds
-                rows.append(Projection(model, link, gpus, speedup, step.bytes_sent + routed, str(layout)))
-    return rows
+def replay(machine: Machine, players: Sequence[Player], blocks: int) -> float:
+    """The seconds of a call. Ranks that do the same on like cards need only one player between them."""
+    link: _Link = []
+    _play(machine, players, 0, link)
+    for _ in range(blocks):
+        first, began = len(link), [player.device for player in players]
+        _play(machine, players, 1, link)
+        for player, start in zip(players, began, strict=True):
+            arrival = start + player.upload_bytes / machine.upload_rate(player.rank)
+            for begin, end in link[first:] if player.upload_bytes else ():
+                arrival += end - begin if begin < arrival else 0.0
+            player.device = max(player.device, arrival)
+    _play(machine, players, 2, link)
+    return max(player.device for player in players)
 
 
-def as_text(rows: Sequence[Projection]) -> str:
-    assumed = "; ".join(
-        f"{link}: {flops / 1e12:g} TFLOP/s, {bandwidth / 1e9:g} GB/s, {latency * 1e6:g} us"
-        for link, (flops, bandwidth, latency) in _MACHINES.items()
-    )
-    lines = [["", "link", "GPUs", "speed-up", "sent GB", "layout"]]
-    lines += [[r.model, r.link, str(r.gpus), f"{r.speedup:.1f}x", f"{r.bytes_sent / 1e9:.1f}", r.layout] for r in rows]
-    return f"PROJECTION of one sampling step, not a measurement. Assumed per GPU: {assumed}.\n{table(lines)}"
+def _play(machine: Machine, players: Sequence[Player], section: int, link: _Link) -> None:
+    """All ranks make the same exchanges and waits in the same order, with launches of their own between."""
+    positions = [iter(player.tape.sections[section]) for player in players]
+    while True:
+        events: list[Event] = []
+        for player, position in zip(players, positions, strict=True):
+            for event in position:
+                if not isinstance(event, Launch):
+                    events.append(event)
+                    break
+                _launch(machine, player, event)
+        if not events:
+            return
+        if isinstance(events[0], Wait):
+            for player in players:
+                player.device = max(player.device, link[-1 - events[0].back][1])
+                # Without NCCL it is the host that waits.
+                player.host = max(player.host, link[-1 - events[0].back][1] * (machine.system == "Windows"))
+        else:
+            _exchange(machine, players, [event for event in events if isinstance(event, Exchange)], link)
 
 
-def _models() -> dict[str, tuple[Workload, PreviewConfig | None]]:
-    sizes = {"heads": 32, "head_dim": 128, "blocks": 48, "audio_width": 2048, "element_size": 2}
-    ltx = ltx_workload(1, 16 * 34 * 60, text_tokens=1024, audio_tokens=126, **sizes)
-    preview, text_tokens, audio_tokens = PreviewConfig(), 1000, 250
-    preview_tokens = math.prod((32, 32, 56)) + text_tokens + audio_tokens
-    return {
-        "LTX-2.5 1920x1088x121, CFG 1": (ltx, None),
-        "MAGI-2 preview 540p": (costs.preview_workload(preview, preview_tokens), preview),
-        "MAGI-2 refiner 1080p": (costs.refiner_workload(RefinerConfig(), (63, 68, 120), text_tokens), None),
-    }
+def _launch(machine: Machine, player: Player, launch: Launch) -> None:
+    card = machine.cards[player.rank]
+    seconds = max(launch.flops / card.teraflops / 1e12, launch.bytes_moved / card.memory_rate / 1e9) / SUSTAINED
+    player.host += LAUNCH_SECONDS
+    player.device = max(player.device, player.host) + max(seconds, _SHORTEST_KERNEL_SECONDS)
+
+
+def _exchange(machine: Machine, players: Sequence[Player], exchanges: list[Exchange], link: _Link) -> None:
+    for player, exchange in zip(players, exchanges, strict=True):
+        player.host += COLLECTIVE_SECONDS + exchange.messages * LAUNCH_SECONDS
+    begin = max(*(max(player.host, player.device) for player in players), link[-1][1] if link else 0.0)
+    most_bytes = max(max(exchange.sent, exchange.received) for exchange in exchanges)
+    link.append((begin, begin + _WIRE_SECONDS + most_bytes / machine.link / 1e9))

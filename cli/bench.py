@@ -14,7 +14,7 @@ from tqdm import tqdm
 
 from ..benchmarks import projection, report
 from ..benchmarks.harness import Row, Settings
-from ..benchmarks.launch import BENCHMARKS, run_benchmark
+from ..benchmarks.launch import BENCHMARKS, run_benchmark, run_projection
 from ..models.comfyui.host import find_installation
 
 _NAMES = (*BENCHMARKS, "projection")
@@ -45,7 +45,7 @@ def run(args: argparse.Namespace) -> int:
     rows: list[Row] = []
     for name in tqdm([name for name in names if name in BENCHMARKS], "benchmarks", disable=None, leave=False):
         rows += run_benchmark(name, settings)
-    projected = projection.project() if "projection" in names else []
+    projected = run_projection(settings) if "projection" in names else []
     if not rows and not projected:
         raise ValueError(f'No job has "{args.only}" in its name. Leave out --only to see them all.')
     if args.json:

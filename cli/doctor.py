@@ -19,6 +19,7 @@ from packaging.version import Version
 
 from .. import __version__
 from ..models.comfyui.host import find_installation
+from ..parallel.links import STAGED
 from ..parallel.memory import gigabytes
 from ..workers.caller import executors
 from ..workers.caller.config import ParallelConfig
@@ -138,15 +139,14 @@ def pool_problems(pool: dict[str, Any]) -> list[Problem]:
         problems.append(Problem("Workers share a GPU, which is no faster than one.", "List each GPU once."))
     elif "backend" in pool["notes"]:
         fix = "Run with NCCL_DEBUG=INFO for the reason. To skip the failed tries, set " + (
-            "NCCL_P2P_DISABLE=1." if pool["link"] == "nccl" else "SPLITREEL_BACKEND=gloo."
+            "NCCL_P2P_DISABLE=1."
+            if pool["link"] == "nccl"
+            else f"SPLITREEL_BACKEND={re.split('[ ,]', pool['link'])[0]}."
         )
         problems.append(Problem(f"{pool['notes']['backend']}.", fix))
-    elif len(gpus) > 1 and pool["link"] != "nccl":
-        fix = "Use Linux or WSL 2, which have NCCL." if sys.platform == "win32" else "Unset SPLITREEL_BACKEND."
-        problems.append(Problem("Data between GPUs goes through host memory, which is slower than NCCL.", fix))
-    if len({worker["name"] for worker in gpus}) > 1:
-        what = "The GPUs differ, and work is shared evenly, so the slowest sets the pace."
-        problems.append(Problem(what, "Leave out of `devices` any GPU that is much slower than the others."))
+    elif len(gpus) > 1 and pool["link"] == STAGED:
+        fix = "Unset SPLITREEL_BACKEND. Between hosts, use Linux, which has NCCL."
+        problems.append(Problem("Data between GPUs goes through gloo, and the GPUs wait for all of it.", fix))
     for key, fix in (
         ("bandwidth", "Look for a card in a x1 slot or on a riser: `nvidia-smi -q` shows each link's width."),
         ("host_bandwidth", "Join the hosts with a faster network, or use them for the two guidance branches."),

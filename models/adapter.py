@@ -6,8 +6,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
+from ..parallel.estimate import Workload
 from ..parallel.layout import Layout, Mesh
-from ..parallel.planner import Workload
 from ..parallel.weights.inventory import ModelWeights
 from ..parallel.weights.manager import WeightManager
 from ..workers.worker.context import WorkerContext
@@ -48,6 +48,9 @@ class ModelAdapter(ABC, Generic[Inputs, Shard]):
     def set_loras(self, ctx: WorkerContext, loras: Any, manager: WeightManager) -> None:
         """Change from the present LoRAs to these. Called on all ranks, and only when they differ from the last."""
         raise ValueError("This model takes no LoRAs.")
+
+    def drop_caches(self) -> None:
+        """Let go of what earlier calls have left for later ones. Weights have changed, or the memory is needed."""
 
     def first_use_check(self, ctx: WorkerContext, inputs: Inputs) -> Callable[[], None] | None:
         """A check that must pass before this call is split, if any is due. All ranks run it, with weights in place."""

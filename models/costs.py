@@ -4,12 +4,16 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
+from ..parallel.estimate import Workload
 from ..parallel.layout import Layout
-from ..parallel.planner import Workload
 
 _MARGIN = 1.05
 _TEXT_TENSORS = 5  # the text, its modulated copy, and its keys and values
+# Of an LTX block, as counted on a tape: the vectors that norms and modulation move per token, and the launches.
+_PASSES, _PASSES_WITH_AUDIO = 44, 60
+_LAUNCHES, _LAUNCHES_WITH_AUDIO = 30, 140
 
 
 @dataclass(frozen=True)
@@ -67,8 +71,8 @@ def ltx_workload(
     # Self-attention's projections, the query's for text and the feed-forward; both cross-modal attentions.
     products = 28 * width**2 + 8 * width * audio_width
     scores = 4 * text_tokens * width + 8 * audio_tokens * audio_width
-    # Norms and modulation are passes over memory, priced in operations per channel.
-    token_flops = products + scores + 1500 * width
+    passes, launches = (_PASSES_WITH_AUDIO, _LAUNCHES_WITH_AUDIO) if audio_width else (_PASSES, _LAUNCHES)
     replicated = 4 * text_tokens * (width**2 + audio_width**2) + 36 * audio_tokens * audio_width**2
     sizes = batch, tokens, heads, head_dim, blocks
-    return Workload(*sizes, token_flops, element_size, replicated_flops=replicated, can_relay=True)
+    costs: dict[str, Any] = {"replicated_flops": replicated, "token_passes": passes, "launches": launches}
+    return Workload(*sizes, products + scores, element_size, can_relay=True, **costs)

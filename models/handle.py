@@ -5,11 +5,14 @@ from __future__ import annotations
 from typing import Any
 
 from ..parallel.memory import gigabytes
+from ..workers.caller import ahead
 from ..workers.caller.config import ParallelConfig
 from ..workers.caller.errors import WorkerError
 from ..workers.caller.model_handle import ModelHandle
 
 _LEAST_EXTRA_BYTES = 10**9
+_EARLY_FILL = 0.8  # of a device's free memory, before the size of a call is known
+_FILL_STEPS = 16
 
 
 class TransformerHandle(ModelHandle):
@@ -25,6 +28,18 @@ class TransformerHandle(ModelHandle):
     ) -> None:
         super().__init__(parallel_config, runner, {"adapter": adapter, "source": source}, weight_bytes)
         self._extra_bytes = 0
+
+    def load_ahead(self, busy_gpus: list[int]) -> None:
+        """Build the model in the background, and bring it to every device but these, until a call wants the workers."""
+
+        def load() -> None:
+            for step in range(1, _FILL_STEPS + 1):
+                arguments = {"part": _EARLY_FILL * step / _FILL_STEPS, "busy_gpus": busy_gpus}
+                if self.executor.num_waiting or all(self.call("warm_up", arguments)):
+                    break
+
+        if not self.is_loaded:
+            ahead.run(self.executor, load, busy_gpus)
 
     def forward(self, inputs: Any, working_bytes: int, loras: Any = None, lora_version: object = None) -> list[Any]:
         """The shards of the output, from the ranks that took part.

@@ -7,34 +7,40 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cache
+from functools import partial
 from typing import Any
 
 import torch
 
 from ..parallel import memory
+from ..parallel.estimate import Workload, estimate
 from ..parallel.layout import Layout, Mesh
 from ..parallel.memory import gigabytes
-from ..parallel.planner import Workload, choose_layout
-from ..parallel.weights.budget import Budget, Shortage, WeightPlan, plan_weights
+from ..parallel.planner import Choice, choose_layout
+from ..parallel.timings import StepTimes
+from ..parallel.weights.budget import Budget
 from ..parallel.weights.inventory import ModelWeights
 from ..parallel.weights.manager import WeightManager
 from ..workers.worker.context import ModelRunner, WorkerContext, import_class
 from .adapter import ModelAdapter
+from .planning import CallCosts, CallPlan, plan_call
 
 logger = logging.getLogger("splitreel")
 
 _UNKNOWN = object()
+_SIZES_KEPT = 64
+_DRIFT = 1.08  # of a measured figure, at which a call is planned again
+
+_Call = tuple[Workload, int, str, str]  # its size, its activations, and the user's wishes
 
 
 @dataclass
 class _Plan:
-    """What the ranks have agreed on. It holds for as long as the same call comes again with no other job between."""
+    """What the ranks have agreed on for one kind of call."""
 
-    call: tuple[Workload, int, str, str]  # its size, its activations, and the user's wishes
-    job_number: int  # of the last call
-    layout: Layout
-    why: str
+    agreed: CallPlan
+    figures: list[float]  # the speeds and the overrun that it was made for
+    is_warm: bool = False  # it has run before, so kernels have been chosen and compiled
 
 
 class TransformerRunner(ModelRunner):
@@ -45,7 +51,11 @@ class TransformerRunner(ModelRunner):
         self.weights = WeightManager(ctx.group, self.adapter.weights)
         self._mode, self._size = ctx.weights, ctx.group.size
         self._lora_version: object = None
-        self._plan: _Plan | None = None
+        # These hold for as long as calls come one after another, with no other job between.
+        self._plans: dict[_Call, _Plan] = {}
+        self._last_job = -1
+        self._times: dict[Workload, StepTimes] = {}
+        self._timed: tuple[StepTimes, float] | None = None  # the last call's record, and its estimate
         self._warned_of_disk = False
 
     @classmethod
@@ -64,6 +74,7 @@ class TransformerRunner(ModelRunner):
         return max(wanted - self.held_bytes, 0)
 
     def offload(self, num_bytes: int | None = None) -> None:
+        self.adapter.drop_caches()
         self.weights.evict(num_bytes)
 
     def forward(
@@ -76,26 +87,42 @@ class TransformerRunner(ModelRunner):
         """
         adapter = self.adapter
         self.use_loras(ctx, loras, lora_version)
-        plan, room = self._plan_call(ctx, inputs)
-        ctx.note("layout", f"{plan.layout} on {plan.layout.workers} of {ctx.group.size} workers ({plan.why})")
-        mesh = Mesh.of(ctx.group, plan.layout)
+        work = adapter.workload(ctx, inputs)
+        plan = self._plan_call(ctx, inputs, work)
+        layout = plan.agreed.choice.layout
+        self.weights.shard(plan.agreed.weights.sharded_bytes)
+        ctx.note("weights", plan.agreed.weights_note)
+        ctx.note("layout", _describe(plan.agreed.choice, ctx.group.size, self._times[work].measured_gain))
+        mesh = Mesh.of(ctx.group, layout)
         ctx.idle = mesh is None
-        check = adapter.first_use_check(ctx, inputs) if plan.layout.workers > 1 else None
+        check = adapter.first_use_check(ctx, inputs) if layout.workers > 1 else None
         if mesh is not None:
-            working = adapter.activation_bytes(inputs, plan.layout) + adapter.scratch_bytes(ctx, inputs, plan.layout)
-            self.weights.place(room - working - extra_bytes, keep_blocks=ctx.weights != "stream")
+            own = layout.for_rank(ctx.group.rank)
+            working = adapter.activation_bytes(inputs, own) + adapter.scratch_bytes(ctx, inputs, own)
+            self.weights.place(ctx.room(self.held_bytes) - working - extra_bytes, keep_blocks=ctx.weights != "stream")
         elif check:
             self.weights.place(0, keep_blocks=False)
         if check:
             with self.weights.running(ctx.check_cancelled):
                 check()
+        self._start_timing(ctx, plan, work)
         if mesh is None:
-            for _ in range(adapter.num_passes(inputs, plan.layout)):
+            for _ in range(adapter.num_passes(inputs, layout)):
                 self.weights.idle_pass(ctx.check_cancelled)
             return None
         self._warn_of_disk(ctx)
         with self.weights.running(ctx.check_cancelled):
             return adapter.run_shard(ctx, inputs, mesh)
+
+    def warm_up(self, ctx: WorkerContext, part: float, busy_gpus: list[int]) -> bool:
+        """Ahead of the first call, fill that part of the device unless the caller needs it. True if that is all."""
+        self.adapter.check_split(ctx)
+        if (ctx.roots is None and ctx.device.index in busy_gpus) or ctx.weights not in ("auto", "replicate"):
+            return True
+        room = int(ctx.room(self.held_bytes) * part)
+        if room >= self.weights.budget(0).least:
+            self.weights.place(room)
+        return not self.missing_bytes
 
     def resident_bytes(self, ctx: WorkerContext) -> int:
         """What the weights take of the device between calls."""
@@ -103,45 +130,51 @@ class TransformerRunner(ModelRunner):
 
     def use_loras(self, ctx: WorkerContext, loras: Any, version: object) -> None:
         if version != self._lora_version:
-            self._lora_version, self._plan = _UNKNOWN, None  # should the change fail half-way
+            self._lora_version, self._plans = _UNKNOWN, {}  # should the change fail half-way
+            self.adapter.drop_caches()
             self.adapter.set_loras(ctx, loras, self.weights)
             self._lora_version = version
 
-    def _plan_call(self, ctx: WorkerContext, inputs: Any) -> tuple[_Plan, int]:
-        """The plan, and this rank's room for weights and activations. All ranks take the same branches here."""
-        adapter, plan = self.adapter, self._plan
-        work = adapter.workload(ctx, inputs)
+    def _plan_call(self, ctx: WorkerContext, inputs: Any, work: Workload) -> _Plan:
+        """All ranks take the same branches here."""
+        adapter, follows = self.adapter, self._last_job + 1 == ctx.number
+        if not follows:
+            self._plans.clear()
+            adapter.drop_caches()
+        elif self._timed and ctx.last_timings:
+            self._timed[0].observe(ctx.last_timings, self._timed[1])
+        self._last_job, self._timed = ctx.number, None
+        if len(self._times) > _SIZES_KEPT:
+            self._times.clear()
+        times = self._times.setdefault(work, StepTimes())
+        topology = ctx.topology.slowed([times.scale] * ctx.group.size)
+        figures = [*topology.speeds, times.overrun] if ctx.layout == "auto" else []
+
         call = (work, adapter.activation_bytes(inputs, Layout()), ctx.layout, ctx.kernels.override)
-        if plan is not None and plan.call == call and plan.job_number + 1 == ctx.number:
-            plan.job_number = ctx.number
-            return plan, ctx.room(self.held_bytes)
-
+        plan = self._plans.get(call)
+        if plan and all(1 / _DRIFT < now / then < _DRIFT for now, then in zip(figures, plan.figures, strict=True)):
+            return plan
         adapter.check_split(ctx)
-        fastest, _ = choose_layout(ctx.layout, work, ctx.topology)
-        ctx.make_room(self.missing_bytes + adapter.activation_bytes(inputs, fastest))
-        room = ctx.room(self.held_bytes)
-        budgets = [Budget(*map(int, numbers)) for numbers in ctx.group.share_numbers(*self.weights.budget(room))]
+        costs = CallCosts(work, partial(adapter.activation_bytes, inputs), partial(adapter.num_passes, inputs))
+        if plan is None:
+            ctx.make_room(self.missing_bytes + costs.activation_bytes(choose_layout(ctx.layout, work, topology).layout))
+        mine = self.weights.budget(ctx.room(self.held_bytes))
+        budgets = [Budget(*map(int, numbers)) for numbers in ctx.group.share_numbers(*mine)]
+        agreed = plan_call(costs, budgets, topology, ctx.layout, ctx.weights, times.overrun)
+        is_warm = plan is not None and plan.agreed.choice.layout.ranks == agreed.choice.layout.ranks
+        self._plans[call] = _Plan(agreed, figures, is_warm)
+        return self._plans[call]
 
-        @cache
-        def weights_under(layout: Layout) -> WeightPlan:
-            activations = adapter.activation_bytes(inputs, layout)
-            # An idle rank could not know which blocks' shards the others are about to ask for.
-            can_shard = work.calls_each_block_once or layout.workers == len(budgets)
-            sizes = budgets if can_shard else [budget._replace(shardable=0) for budget in budgets]
-            return plan_weights(ctx.weights, sizes, layout.workers, activations, ctx.topology)
-
-        def fetch_seconds(layout: Layout) -> float:
-            weights = weights_under(layout)
-            return math.inf if weights.shortage else weights.fetch_seconds * adapter.num_passes(inputs, layout)
-
-        layout, why = choose_layout(ctx.layout, work, ctx.topology, fetch_seconds)
-        weights, activations = weights_under(layout), adapter.activation_bytes(inputs, layout)
-        if weights.shortage:
-            raise _does_not_fit(ctx, weights.shortage, activations if weights.shortage.rank < layout.workers else 0)
-        self.weights.shard(weights.sharded_bytes)
-        ctx.note("weights", _describe(ctx.weights, budgets[: layout.workers], weights, activations))
-        self._plan = _Plan(call, ctx.number, layout, why)
-        return self._plan, room
+    def _start_timing(self, ctx: WorkerContext, plan: _Plan, work: Workload) -> None:
+        is_warm, plan.is_warm = plan.is_warm, True
+        if not is_warm:
+            return
+        layout, fetching = plan.agreed.choice.layout, plan.agreed.fetch_seconds
+        call = estimate(layout, work, ctx.topology)
+        self._timed = self._times[work], max(call.seconds, fetching + call.link_seconds)
+        if ctx.group.rank in layout.ranks:
+            shows_speed = fetching < call.seconds / 2 and not call.is_launch_bound
+            ctx.start_timing(call.busy_seconds[layout.ranks.index(ctx.group.rank)] if shows_speed else 0.0)
 
     def _warn_of_disk(self, ctx: WorkerContext) -> None:
         """Offloading works with any amount of RAM, but without enough it goes at the speed of the disk."""
@@ -176,23 +209,10 @@ def streamed(ctx: WorkerContext, model: ModelWeights, working_bytes: int = 0) ->
         weights.evict()
 
 
-def _describe(mode: str, budgets: list[Budget], plan: WeightPlan, activations: int) -> str:
-    if mode in ("shard", "stream"):
-        return f"{mode} (as asked)"
-    tightest = min(budgets, key=lambda budget: budget.free - budget.whole)
-    needed = tightest.whole + activations
-    figures = f"the model needs {gigabytes(needed)}, and the fullest worker has {gigabytes(tightest.free)} free"
-    if needed <= tightest.free:
-        return "replicate (as asked)" if mode == "replicate" else f"replicate ({figures})"
-    source = "the other workers" if plan.sharded_bytes else "host memory"
-    return f"partial, the rest fetched from {source} at every step ({figures})"
-
-
-def _does_not_fit(ctx: WorkerContext, shortage: Shortage, activations: int) -> ValueError:
-    ways = [f"set {name} to auto" for name in ("weights", "layout") if getattr(ctx, name) != "auto"]
-    ways += ["make the video smaller or shorter", "close other programs that use that device", "add GPUs"]
-    return ValueError(
-        f"This job does not fit: rank {shortage.rank} needs {gigabytes(shortage.needed)} even with weights offloaded "
-        f"({gigabytes(activations)} of it to work in), and has {gigabytes(max(shortage.free, 0))} free. "
-        f"You can {', or '.join(ways)}."
-    )
+def _describe(choice: Choice, pool_size: int, measured_gain: float | None) -> str:
+    reasons = [choice.why]
+    if measured_gain is not None and choice.layout.workers > 1:
+        reasons.append(f"measured {measured_gain:.1f}x one worker")
+    elif choice.layout.workers > 1 and "asked" not in choice.why and math.isfinite(choice.gain):
+        reasons.append(f"estimated {choice.gain:.1f}x one worker")
+    return f"{choice.layout} on {choice.layout.workers} of {pool_size} workers ({'; '.join(filter(None, reasons))})"

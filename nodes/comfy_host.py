@@ -16,7 +16,7 @@ import torch
 from ..models.comfyui import caller_copy
 from ..parallel import memory
 from ..workers.caller import executors
-from ..workers.caller.app_hooks import AppHooks, set_hooks
+from ..workers.caller.app_hooks import AppHooks, is_in_background, set_hooks
 
 _ours = threading.local()  # `asking` is set while room is being made for the workers themselves
 _loaded_with_a_proxy: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -26,7 +26,8 @@ class ComfyHooks(AppHooks):
     how_to_isolate = "bypass the launcher to see whether the graph runs without it"
 
     def check_interrupt(self) -> None:
-        mm.throw_exception_if_processing_interrupted()
+        if not is_in_background():
+            mm.throw_exception_if_processing_interrupted()
 
     def make_room(self, gpu: int, num_bytes: int | None) -> None:
         device = torch.device("cuda", gpu)

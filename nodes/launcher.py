@@ -89,10 +89,12 @@ class SplitreelLauncher(io.ComfyNode):
         parallel_config = ParallelConfig(devices, weights, layout, kernel)
         watch_prompts()
         try:
-            from .model_proxy import launch_model
+            from .model_proxy import RemotePatcher, launch_model
             from .vae_proxy import launch_vae
         except (ImportError, AttributeError) as error:  # imported late, so that the node exists to say so
             raise interface_changed(str(error)) from error
         policy = Fallback(fallback, cls.hidden.unique_id)
         launched = model.on(parallel_config) if hasattr(model, "on") else launch_model(model, parallel_config, policy)
+        if isinstance(launched, RemotePatcher):
+            launched.link.load_ahead(launched)
         return io.NodeOutput(launched, None if vae is None else launch_vae(vae, parallel_config, policy))

@@ -34,11 +34,10 @@ from ..workers.caller.input_cache import Reused
 from . import causes
 from .culprits import Cause
 from .fallback import Fallback
+from .head_start import ADAPTER, RUNNER, busy_gpus
 from .patch_finder import ONE_HOST_ONLY, PatchFinder
 from .sources import Source, model_files_in_prompt
 
-_RUNNER = "models.comfyui.runner:ComfyRunner"
-_ADAPTER = "models.comfyui.adapter:ComfyAdapter"
 _CHANGING = ("x", "timestep", "transformer_options")  # the other arguments of a network tend to repeat
 # What a patcher holds that acts on the network.
 _PATCHER_FIELDS = (
@@ -58,7 +57,7 @@ class ModelLink:
     def __init__(self, stock: Any, source: Source, parallel_config: ParallelConfig, fallback: Fallback) -> None:
         self.stock, self.source, self._fallback = stock, source, fallback
         network = self.network = network_of(stock)
-        self.handle = TransformerHandle(parallel_config, _ADAPTER, source.origin, stock.model_size(), _RUNNER)
+        self.handle = TransformerHandle(parallel_config, ADAPTER, source.origin, stock.model_size(), RUNNER)
         model = ComfyModel.of(network)
         assert model is not None
         self._model, self._gguf_pack = model, gguf_files.pack_of(model.widest_layer)
@@ -75,6 +74,10 @@ class ModelLink:
     @property
     def is_unsplit(self) -> bool:
         return self._unsplit is not None
+
+    def load_ahead(self, patcher: Any) -> None:
+        if not self.handle.is_loaded and not self.standing_causes(patcher):
+            self.handle.load_ahead(busy_gpus())
 
     def use(self, patcher: Any) -> None:
         """Begin a sampling with the patches of the launched `patcher`."""

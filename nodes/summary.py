@@ -16,7 +16,9 @@ from server import PromptServer
 
 from ..workers.caller import executors
 from ..workers.caller.config import DeviceSet, ParallelConfig
+from .culprits import running_prompt
 from .fallback import notices_of
+from .head_start import start_workers_of
 
 logger = logging.getLogger("splitreel")
 
@@ -26,7 +28,7 @@ _GROWING = ("calls", "seconds", "wait_seconds", "last_error_at")
 
 @functools.cache
 def watch_prompts() -> None:
-    """Not before a launcher has run: with any provider at all, ComfyUI hashes the inputs of every node."""
+    """Not before a prompt has a launcher: with any provider at all, ComfyUI hashes the inputs of every node."""
     ComfyAPISync().caching.register_provider(_Summaries())
 
 
@@ -65,6 +67,7 @@ class _Summaries(Caching.CacheProvider):
 
     def on_prompt_start(self, prompt_id: str) -> None:
         self._before = _statuses()
+        start_workers_of(running_prompt().nodes)
 
     def on_prompt_end(self, prompt_id: str) -> None:
         server = PromptServer.instance

@@ -1,36 +1,23 @@
-"""Choosing a layout for a call from its shapes and the measured machine.
+"""How long a call takes under a layout: each rank's arithmetic and memory traffic, the link, and the launches.
 
-Every rank has the same `Topology`, so all reach the same choice without a word between them.
+`benchmarks/replay.py` checks these formulas against the operations that a call really makes.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from .layout import LAYOUT_NAMES, Layout
-from .packet import record
+from .group import split_evenly
+from .layout import Layout
+from .topology import Topology
 
-_CHUNKS = (1, 2, 4, 8)
-# More workers, or a more intricate layout, must promise this much over a simpler one: the estimate is rough.
-_MARGIN = 0.97
-_MARGIN_OVER_SINGLE = 0.85
-
-
-@record
-class Topology:
-    flops: float  # of the slowest worker, per second
-    bandwidth: float  # bytes per second that a worker sends inside a host, while its peers send too
-    latency: float  # seconds per collective
-    hosts: tuple[str, ...]  # by rank
-    host_bandwidth: float = math.inf  # between hosts
-    host_latency: float = 0.0
-    # By rank: bytes per second from host memory to its device. Infinite where the device reads host memory itself.
-    upload_rates: tuple[float, ...] = ()
-
-    def upload_rate(self, rank: int) -> float:
-        return self.upload_rates[rank] if self.upload_rates else math.inf
+# Vectors of the model's width that are read or written for each token: to pack Ulysses' messages and join the results,
+# to pack a ring's payload, to merge one visitor's result in float32, and to normalise and rotate a relayed key.
+_ULYSSES_PASSES, _RING_PASSES, _MERGE_PASSES, _RELAY_PASSES = 9, 7, 10, 6
+# Launches for one piece of a ring, and further ones where it is relayed.
+_MERGE_LAUNCHES, _RELAY_LAUNCHES = 7, 11
 
 
 @dataclass(frozen=True)
@@ -47,6 +34,8 @@ class Workload:
     kv_heads: int | None = None
     keys: int | None = None  # seen by each query, where that is not all tokens
     replicated_flops: float = 0.0  # per sample and block, done by every rank that shares the sample
+    token_passes: float = 0.0  # vectors of the model's width that norms and the like move, per token and block
+    launches: int = 0  # per block, unsplit
     can_relay: bool = False  # the model offers `start_relay` a projection
     lse_slowdown: float = 1.0  # of the kernel that a ring needs, against the one that is used otherwise
     needs_all: bool = False  # no worker may idle, because each holds weights that the others need
@@ -55,151 +44,109 @@ class Workload:
     gathers: int = 0  # of all tokens, in the whole call
 
     def own_tokens(self, layout: Layout) -> int:
-        """Of the busiest rank, over all of its samples."""
-        return math.ceil(self.batch / layout.batch) * math.ceil(self.tokens / (layout.ring * layout.ulysses))
+        """That a rank needs memory for, over all of its samples."""
+        return math.ceil(self.batch / layout.batch) * layout.held_tokens(self.tokens)
 
 
 @dataclass(frozen=True)
 class Estimate:
     seconds: float
-    bytes_sent: float  # per worker
+    bytes_sent: float  # by the worker that sends most
     link_seconds: float  # that those take, hidden or not
+    busy_seconds: tuple[float, ...]  # by place: the time that it computes, without its waits
+    is_launch_bound: bool  # the host cannot queue work as fast as the devices finish it
 
 
-def choose_layout(
-    wish: str, work: Workload, topology: Topology, fetch_seconds: Callable[[Layout], float] = lambda layout: 0.0
-) -> tuple[Layout, str]:
-    """The layout for `wish`, which is one of LAYOUT_NAMES or exact degrees, and a phrase that says why.
+class _Part(NamedTuple):
+    """One rank's part of one block."""
 
-    `fetch_seconds` is the time that moving weights takes under a layout, or infinity if the layout does not fit.
-    """
-    workers = len(topology.hosts)
-    if wish not in LAYOUT_NAMES:
-        layout = Layout.parse(wish)
-        if layout.workers > workers or (work.needs_all and layout.workers < workers):
-            raise ValueError(f'The layout "{wish}" is for {layout.workers} workers, but there are {workers}.')
-        if _fits(layout, work):
-            return layout, "as asked"
-    options = [layout for layout in _layouts(work, workers) if _fits(layout, work)]
-    family = [layout for layout in options if _in_family(layout, wish)]
-    if family and wish != "auto":
-        most = max(layout.workers for layout in family)
-        options = [layout for layout in family if layout.workers == most]
-    else:  # Ulysses waits for its data in every block, which a network's hiccups make costly; a ring can hide them
-        options = [layout for layout in options if not _crosses_hosts(topology, layout.workers, layout.ulysses)]
-
-    def seconds(layout: Layout) -> float:
-        """Weights move behind the work, but they share a card's one link with the exchanges."""
-        call, fetching = estimate(layout, work, topology), fetch_seconds(layout)
-        return max(call.seconds, fetching + call.link_seconds) if fetching else call.seconds
-
-    best = _quickest(options, seconds)
-    if family and wish != "auto":
-        return best, f"{wish}, as asked"
-    if workers == 1:
-        why = "there is one worker"
-    elif math.isinf(seconds(_quickest(options, lambda layout: estimate(layout, work, topology).seconds))):
-        why = "a faster layout would not fit in memory"
-    elif best.workers == 1 and any(fetch_seconds(layout) > fetch_seconds(best) for layout in options):
-        why = "more workers would spend longer on moving weights than they save"
-    elif best.workers == 1:
-        why = "this call is too small to gain from more workers on this link"
-    elif math.isinf(seconds(Layout())):
-        why = "one worker could not hold this call"
-    else:
-        why = f"estimated {seconds(Layout()) / seconds(best):.1f}x one worker"
-    return best, why if wish == "auto" else f'"{wish}" does not fit this call; {why}'
-
-
-def _quickest(options: list[Layout], seconds: Callable[[Layout], float]) -> Layout:
-    """The simplest layout that no later one clearly beats. If none fits, the one with the most workers."""
-    best, best_seconds = options[0], seconds(options[0])
-    for layout in options[1:]:
-        candidate = seconds(layout)
-        is_leaner = math.isinf(best_seconds) and layout.workers > best.workers
-        if is_leaner or candidate < best_seconds * (_MARGIN_OVER_SINGLE if best.workers == 1 else _MARGIN):
-            best, best_seconds = layout, candidate
-    return best
+    scores: float  # seconds in self-attention
+    rest: float  # seconds elsewhere
+    ulysses_bytes: float  # for each of its two exchanges, the more of what leaves and what arrives
+    ring_bytes: float
+    sent: float
+    others: int  # tokens of its samples that other ranks hold
 
 
 def estimate(layout: Layout, work: Workload, topology: Topology) -> Estimate:
-    """The time of one call on its busiest worker."""
-    samples = math.ceil(work.batch / layout.batch)
+    """The time of one call, with all weights on the devices."""
     span = layout.ring * layout.ulysses
-    own = work.own_tokens(layout)
-    width, kv_width = work.heads * work.head_dim, (work.kv_heads or work.heads) * work.head_dim
-    head_share = math.ceil(work.heads / layout.ulysses) / work.heads
-    scores = 4 * own * layout.ulysses * (work.keys or work.tokens) * width * head_share / topology.flops
-    scores *= work.lse_slowdown if layout.ring > 1 else 1
-    rest = (own * work.token_flops + samples * work.replicated_flops) / topology.flops
-    visitors = own * layout.ulysses * (layout.ring - 1)
-    if layout.relay:
-        scores += visitors * (4 * width * kv_width + 400 * kv_width) / topology.flops
-
-    ulysses_bytes = own * (layout.ulysses - 1) * head_share * 2 * (width + kv_width) * work.element_size
-    ring_bytes = visitors * (width if layout.relay else 2 * kv_width * head_share) * work.element_size
-    ulysses_speed, _ = _link(topology, layout.workers, layout.ulysses)
-    ring_speed, latency = _link(topology, layout.workers, span)
-    ulysses_seconds, ring_seconds = ulysses_bytes / ulysses_speed, ring_bytes / ring_speed
+    parts = [part for group in range(layout.batch) for part in _parts(layout, group, work, topology)]
+    slowest = _Part(*map(max, zip(*parts, strict=True)))
+    ulysses_speed, _ = topology.link(layout.ranks, layout.ulysses)
+    ring_speed, latency = topology.link(layout.ranks, span)
+    ulysses_seconds, ring_seconds = slowest.ulysses_bytes / ulysses_speed, slowest.ring_bytes / ring_speed
 
     # Ulysses cannot hide its first chunk's way in or its last one's way out. A ring hides behind all but the work
     # on its last visitor.
-    exposed = ulysses_seconds / layout.chunks
-    ring_pieces = layout.chunks if layout.ulysses == 1 else 1
-    tail = scores / (layout.ring * ring_pieces) if layout.ring > 1 else 0.0
-    attention = exposed + max(scores, ulysses_seconds - exposed + ring_seconds + tail)
+    exposed = ulysses_seconds / max(1, min(layout.chunks, *map(len, layout.head_runs(work.heads))))
+    tail = slowest.scores / (layout.ring * _ring_pieces(layout)) if layout.ring > 1 else 0.0
+    attention = exposed + max(slowest.scores, ulysses_seconds - exposed + ring_seconds + tail)
+    if not topology.overlaps:
+        attention = slowest.scores + ulysses_seconds + ring_seconds
+
     collectives = (2 * (layout.ulysses > 1) + layout.ring - 1) * layout.chunks + (span > 1)
-    # Packing messages and merging partial results are passes over memory, priced here in operations per element.
-    passes = 150 * (layout.ulysses > 1) + 100 * (layout.ring - 1) * ring_pieces
-    overhead = collectives * latency + own * width * passes / topology.flops
-    gathered_bytes = work.gathers * own * (span - 1) * width * work.element_size
+    on_device = attention + slowest.rest
+    on_host = (work.launches + _extra_launches(layout)) * topology.launch_seconds + collectives * latency
+    block = max(on_device + min(collectives, 3) * latency, on_host) if topology.queues else on_device + on_host
+
+    gathered_bytes = work.gathers * slowest.others * work.heads * work.head_dim * work.element_size
     gather_seconds = gathered_bytes / ring_speed + 2 * work.gathers * latency * (span > 1)
     return Estimate(
-        seconds=work.blocks * (attention + rest + overhead) + gather_seconds,
-        bytes_sent=work.blocks * (ulysses_bytes + ring_bytes) + gathered_bytes,
+        seconds=work.blocks * block + gather_seconds,
+        bytes_sent=work.blocks * slowest.sent + gathered_bytes,
         link_seconds=work.blocks * (ulysses_seconds + ring_seconds) + gather_seconds,
+        busy_seconds=tuple(work.blocks * (part.scores + part.rest) for part in parts),
+        is_launch_bound=on_host > on_device,
     )
 
 
-def _link(topology: Topology, workers: int, span: int) -> tuple[float, float]:
-    """Bandwidth and latency inside groups of `span` consecutive ranks."""
-    crosses = _crosses_hosts(topology, workers, span)
-    return (topology.host_bandwidth, topology.host_latency) if crosses else (topology.bandwidth, topology.latency)
+def _parts(layout: Layout, group: int, work: Workload, topology: Topology) -> list[_Part]:
+    """For the ranks of one batch group."""
+    samples, size, neighbours = len(split_evenly(work.batch, layout.batch)[group]), work.element_size, layout.ulysses
+    tokens = [samples * len(run) for run in layout.token_runs(work.tokens, group)]
+    heads = layout.head_runs(work.heads, group)
+    width, kv_width = work.heads * work.head_dim, (work.kv_heads or work.heads) * work.head_dim
+    parts = []
+    for place, own in enumerate(tokens):
+        rank = layout.ranks[group * len(tokens) + place]
+        speed, vector_seconds = topology.speed(rank), width * size / topology.memory_rate(rank)
+        head_share = len(heads[place % neighbours]) / work.heads
+        queries = sum(tokens[place - place % neighbours :][:neighbours])
+        visitors = sum(tokens) - queries
+
+        scores = 4 * queries * (work.keys or work.tokens) * width * head_share / speed
+        if layout.ring > 1:
+            merging = _RING_PASSES + _MERGE_PASSES * (layout.ring - 1) * _ring_pieces(layout)
+            scores = scores * work.lse_slowdown + queries * head_share * merging * vector_seconds
+        if layout.relay:
+            scores += visitors * (4 * width * kv_width / speed + _RELAY_PASSES * vector_seconds)
+        rest = (own * work.token_flops + samples * work.replicated_flops) / speed
+        rest += own * (work.token_passes + _ULYSSES_PASSES * (neighbours > 1)) * vector_seconds
+
+        leaving, arriving = own * (1 - head_share), (queries - own) * head_share
+        payload = (width if layout.relay else 2 * kv_width * head_share) * size
+        passed_round = queries * (layout.ring - 1)
+        parts.append(
+            _Part(
+                scores,
+                rest,
+                ulysses_bytes=max(leaving, arriving) * 2 * (width + kv_width) * size,
+                ring_bytes=max(passed_round, visitors) * payload,
+                sent=(leaving * (width + 2 * kv_width) + arriving * width) * size + passed_round * payload,
+                others=sum(tokens) - own,
+            )
+        )
+    return parts
 
 
-def _crosses_hosts(topology: Topology, workers: int, span: int) -> bool:
-    return any(len(set(topology.hosts[first : first + span])) > 1 for first in range(0, workers, span))
+def _ring_pieces(layout: Layout) -> int:
+    return layout.chunks if layout.ulysses == 1 else 1
 
 
-def _layouts(work: Workload, workers: int) -> Iterator[Layout]:
-    """Every layout, the simplest first."""
-    for used in [workers] if work.needs_all else range(1, workers + 1):
-        for batch in reversed(_divisors(used)):
-            for ring in _divisors(used // batch):
-                ulysses = used // batch // ring
-                for relay in (False, True) if ring > 1 and ulysses == 1 else (False,):
-                    most = math.ceil(work.heads / ulysses) if ulysses > 1 else _CHUNKS[-1] if ring > 1 else 1
-                    yield from (Layout(batch, ring, ulysses, n, relay) for n in _CHUNKS if n <= most)
-
-
-def _fits(layout: Layout, work: Workload) -> bool:
-    has_tokens = work.needs_all or layout.ring * layout.ulysses <= max(work.tokens, 1)
-    return (
-        layout.batch <= (work.batch if work.can_split_batch else 1)
-        and has_tokens
-        and (work.can_relay or not layout.relay)
-    )
-
-
-def _in_family(layout: Layout, wish: str) -> bool:
-    return {
-        "single": layout.workers == 1,
-        "ulysses": layout.batch == layout.ring == 1,
-        "ring": layout.batch == layout.ulysses == 1,
-        "hybrid": layout.batch == 1 and layout.ring > 1 and layout.ulysses > 1,
-        "batch": layout.batch > 1,
-    }.get(wish, False)
-
-
-def _divisors(number: int) -> list[int]:
-    return [n for n in range(1, number + 1) if number % n == 0]
+def _extra_launches(layout: Layout) -> int:
+    """Per block. Each message to or from a peer costs the host about as much as a launch."""
+    peers = layout.ulysses - 1
+    ulysses = layout.chunks * (6 * peers + 3) if peers else 0
+    ring = layout.chunks * (layout.ring - 1) * (_MERGE_LAUNCHES + 2 + _RELAY_LAUNCHES * layout.relay)
+    return ulysses + ring + 2 * (layout.ring * layout.ulysses - 1)

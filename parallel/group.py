@@ -23,7 +23,23 @@ _MOST_WAITS_AHEAD = 2
 
 def split_evenly(total: int, parts: int) -> list[range]:
     """Cut 0..total into consecutive runs whose lengths differ by at most one, the longer ones first."""
-    lengths = [total // parts + (index < total % parts) for index in range(parts)]
+    return _runs([total // parts + (index < total % parts) for index in range(parts)])
+
+
+def split_by_speed(total: int, speeds: Sequence[float], least: int = 0) -> list[range]:
+    """Cut 0..total into consecutive runs that workers of these speeds finish together, as nearly as can be.
+
+    Each gets `least`, if there is enough for that. With equal speeds the runs are those of `split_evenly`.
+    """
+    least, parts = min(least, total // len(speeds)), range(len(speeds))
+    spare, overall = total - least * len(speeds), sum(speeds)
+    lengths = [max(least, int(spare * speed / overall)) for speed in speeds]
+    for _ in range(total - sum(lengths)):
+        lengths[min(parts, key=lambda part: (lengths[part] + 1) / speeds[part])] += 1
+    return _runs(lengths)
+
+
+def _runs(lengths: Sequence[int]) -> list[range]:
     return [range(start, stop) for start, stop in pairwise([0, *accumulate(lengths)])]
 
 

@@ -20,6 +20,8 @@ Transfers = Sequence[tuple[int, torch.Tensor]]
 BACKSTOP = timedelta(hours=24)
 # NCCL hangs on some consumer boards unless it keeps off peer-to-peer transfers.
 NCCL_WITHOUT_P2P = "nccl without P2P"
+SHARED = "shared memory"
+STAGED = "gloo, staged through host memory"
 
 
 class StreamMark(Protocol):
@@ -47,7 +49,7 @@ class GlooLink:
     """gloo, bound to one address. GPU tensors are staged through host memory, as gloo cannot send them."""
 
     def __init__(self, store: dist.Store, rank: int, size: int, address: str, device: torch.device) -> None:
-        self.name = "gloo" if device.type == "cpu" else "gloo, staged through host memory"
+        self.name = "gloo" if device.type == "cpu" else STAGED
         # The public constructor listens on whatever the host name resolves to.
         options = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
         options._devices = [dist.ProcessGroupGloo.create_device(hostname=address)]
@@ -127,16 +129,23 @@ def open_links(
 
 
 def usable_backends() -> list[str]:
-    """What to try, in order, for workers that each have a GPU. Windows builds of torch lack NCCL."""
-    wanted = os.environ.get("SPLITREEL_BACKEND", "").lower() != "gloo"
-    if not (wanted and dist.is_available() and dist.is_nccl_available()):
+    """What to try for workers on GPUs, in order. Windows builds of torch lack NCCL."""
+    wanted = os.environ.get("SPLITREEL_BACKEND", "").lower()
+    if wanted == "gloo":
         return ["gloo"]
-    return ["nccl", "gloo"] if "NCCL_P2P_DISABLE" in os.environ else ["nccl", NCCL_WITHOUT_P2P, "gloo"]
+    nccl = ["nccl"] if "NCCL_P2P_DISABLE" in os.environ else ["nccl", NCCL_WITHOUT_P2P]
+    has_nccl = wanted != "shared" and dist.is_available() and dist.is_nccl_available()
+    return [*(nccl if has_nccl else []), SHARED, "gloo"]
+
+
+def shares_memory(on_gpus: bool) -> bool:
+    """Whether the workers of one host may link through shared memory, which needs nothing of torch.distributed."""
+    return os.environ.get("SPLITREEL_BACKEND", "").lower() == "shared" or (on_gpus and SHARED in usable_backends())
 
 
 @functools.cache
 def why_unlinkable() -> str | None:
-    """Why this build of torch cannot link two workers, or None if it can."""
+    """Why this build of torch cannot link two workers through gloo, or None if it can."""
     if not dist.is_available() or not dist.is_gloo_available():
         return f"torch {torch.__version__} was built without torch.distributed"
     try:

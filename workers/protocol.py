@@ -15,7 +15,8 @@ import torch
 
 from .. import __version__
 from ..parallel.packet import record
-from ..parallel.planner import Topology
+from ..parallel.timings import Timing
+from ..parallel.topology import Topology
 
 # In a call's arguments, text that starts with this names a value that the worker has kept.
 KEPT_PREFIX = "\0kept:"
@@ -47,7 +48,8 @@ class Join:
     rank: int
     hosts: list[str]  # by rank
     backend: str
-    store: tuple[str, int] | None  # where the ranks meet, if there are several
+    store: tuple[str, int] | None  # where the ranks meet, for NCCL and gloo
+    region: str  # names the shared memory, for that backend
     address: str | None  # to listen on; None for the one that reaches the caller
     sharers: int  # workers on this device
 
@@ -82,6 +84,21 @@ class Call:
     weights: str  # the user's wishes
     layout: str
     kernel: str
+    slowdowns: list[float]  # by rank, against the profile
+    last_timings: list[Timing]
+
+
+@record
+class Profile:
+    """Measure the devices and links again. Its result is `WorkerFacts`."""
+
+
+@record
+class Import:
+    """Import the libraries of a runner that is soon to be built."""
+
+    factory: str
+    source: Any
 
 
 @record
@@ -95,7 +112,7 @@ class Drop:
     keys: list[str]
 
 
-Request = Join | Call | Offload | Drop
+Request = Join | Profile | Import | Call | Offload | Drop
 
 
 @record
@@ -178,6 +195,7 @@ class Reply:
     missing_bytes: dict[str, int]  # for every runner: its weights that are not on the device
     kernels: list[str]  # that ran, and why
     cost: Cost
+    timing: Timing
 
 
 FromWorker = Beat | Note | Piece | Held | Reply

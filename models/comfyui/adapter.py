@@ -6,16 +6,17 @@ from collections import defaultdict
 from collections.abc import Callable
 from contextlib import ExitStack, nullcontext
 from dataclasses import replace
+from functools import partial
 from typing import Any, TypedDict
 
 import torch
 from comfy.ldm.modules.attention import attention_pytorch
 
 from ...parallel.attention.chooser import Kernels
+from ...parallel.estimate import Workload
 from ...parallel.hooks import replaced
 from ...parallel.layout import Layout, Mesh
 from ...parallel.packet import to_device
-from ...parallel.planner import Workload
 from ...parallel.weights.inventory import ModelWeights
 from ...parallel.weights.manager import WeightManager
 from ...workers.worker.context import WorkerContext
@@ -28,6 +29,7 @@ from .loras import SentLoras, on_worker
 from .model import Arguments, ComfyModel
 from .patches.running import Patches, PatchFailed, blaming_patches, unknown_blocks
 from .patches.sending import Outcome, SentPatches, Site
+from .text_cache import TextCache
 
 _GATHERS_PER_WHOLE_BLOCK = 4  # one after each layer that splits again
 _checked_classes: set[type] = set()
@@ -56,6 +58,7 @@ class ComfyAdapter(ModelAdapter[ComfyInputs, ComfyResult]):
         assert model is not None, "the caller sends only what it knows how to split"
         self.model = model
         self.weights = ModelWeights(network, model.blocks, model.on_demand, lambda name, _: dtypes.get(name))
+        self._text_cache = TextCache(model.text_layers)
         self._modules = dict(network.named_modules())
         self._kernels: dict[tuple[str, str], tuple[ComfyKernel, Kernels]] = {}
         self._compared: set[frozenset[str]] = set()  # the known patches that have shared a block
@@ -90,9 +93,20 @@ class ComfyAdapter(ModelAdapter[ComfyInputs, ComfyResult]):
             if options:
                 stack.enter_context(compiling.compiled(self.model.blocks, options))
                 stack.enter_context(replaced(self.model, "is_compiled", True))
+            elif not inputs["patches"]:
+                text = arguments["context"]
+                spare = partial(self._spare_bytes, ctx, inputs, mesh.layout)
+                stack.enter_context(self._text_cache.applied(text, mesh.samples(len(text)), spare))
             output, patches = self._run(ctx, inputs, arguments, None if is_plain else mesh)
         shard = self.model.shard_of(output, arguments, mesh) if is_plain else output
-        return ComfyResult(shard=shard, outcome=patches.outcome if patches and ctx.group.rank == 0 else None)
+        return ComfyResult(shard=shard, outcome=patches.outcome if patches and mesh.is_first else None)
+
+    def drop_caches(self) -> None:
+        self._text_cache.clear()
+
+    def _spare_bytes(self, ctx: WorkerContext, inputs: ComfyInputs, layout: Layout) -> int:
+        """Half of what weights and this call leave, so that a cache never pushes a weight off the device."""
+        return (ctx.room() - self.activation_bytes(inputs, layout) - self.scratch_bytes(ctx, inputs, layout)) // 2
 
     def first_use_check(self, ctx: WorkerContext, inputs: ComfyInputs) -> Callable[[], None] | None:
         """Known patches run on a few tokens, split and unsplit, in one block for each set of them."""

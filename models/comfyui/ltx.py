@@ -13,10 +13,10 @@ from torch import nn
 
 from ...parallel.attention.chooser import Kernels
 from ...parallel.attention.split import SplitAttention
-from ...parallel.group import split_evenly, take
+from ...parallel.estimate import Workload
+from ...parallel.group import take
 from ...parallel.layout import Layout, Mesh
 from ...parallel.packet import to_device
-from ...parallel.planner import Workload
 from ..costs import Activations, ltx_workload
 from . import ltx_tiny
 from .ltx_split import Split
@@ -42,6 +42,9 @@ class Ltx(ComfyModel[LtxShard]):
         super().__init__(network)
         self._with_audio = isinstance(network, LTXAVModel)
         self.blocks, self.widest_layer = list(network.transformer_blocks), network.transformer_blocks[0].ff.net[-1]
+        if not network.cross_attention_adaln:  # since LTX-2.3, each step modulates the text anew
+            layers = [getattr(block, name, None) for block in self.blocks for name in ("attn2", "audio_attn2")]
+            self.text_layers = [linear for layer in layers if layer for linear in (layer.to_k, layer.to_v)]
         self.on_demand = []
         if self._with_audio:  # the text connectors: 4 GB at full size
             for connector in (network.video_embeddings_connector, network.audio_embeddings_connector):
@@ -96,7 +99,7 @@ class Ltx(ComfyModel[LtxShard]):
 
     def shard_of(self, output: Any, arguments: Arguments, mesh: Mesh) -> LtxShard:
         video, cells = _streams(arguments["x"])[0], _kept_cells(arguments)
-        runs, samples = split_evenly(len(cells), mesh.sequence.size), mesh.samples(len(video))
+        runs, samples = mesh.token_runs(len(cells)), mesh.samples(len(video))
         # Dropped cells go with the token before them.
         edges = [0, *(cells[run.start] for run in runs[1:]), math.prod(video.shape[2:])]
         rank, (whole, *audio) = mesh.sequence.rank, _streams(output)

@@ -5,14 +5,15 @@ from __future__ import annotations
 import importlib
 import pkgutil
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from contextlib import nullcontext
 from typing import Any, ClassVar, Generic
 
 from torch import nn
 
 from ...parallel.attention.chooser import Kernels
+from ...parallel.estimate import Workload
 from ...parallel.layout import Layout, Mesh
-from ...parallel.planner import Workload
 from ..adapter import Shard
 from . import compiling
 from .patches.running import Patches
@@ -27,6 +28,7 @@ class ComfyModel(ABC, Generic[Shard]):
     blocks: list[nn.Module]
     on_demand: list[nn.Module]  # what runs once per prompt, and not at every step
     widest_layer: nn.Module
+    text_layers: Sequence[nn.Module] = ()  # in the blocks: the linear layers whose input depends only on `context`
     is_compiled = False
 
     def __init__(self, network: Any) -> None:

@@ -16,7 +16,7 @@ import torch
 from ...parallel.decode.layers import Layers
 from ...parallel.decode.schedule import Extent, Footprint, Schedule, all_workers, fastest
 from ...parallel.decode.shares import Shares
-from ...parallel.planner import Topology
+from ...parallel.topology import Topology
 from ...workers.caller.model_handle import ModelHandle, PerRank
 from ..pipeline import Progress, no_progress
 from .runner import RankPlan, ShardPlan, in_order
@@ -95,7 +95,16 @@ def plan_for(rank: int, tiles: Sequence[Tile], schedule: Schedule, working_bytes
     shards: list[ShardPlan] = []
     noise: dict[int, torch.Tensor] = {}
     for tile, shares, owner in zip(tiles, schedule.shares, schedule.owners, strict=True):
-        shard = ShardPlan(size=tile.size, grid=shares.grid, cells=tile.cells, volume=None, noise=[], options={})
+        shard = ShardPlan(
+            size=tile.size,
+            grid=shares.grid,
+            speeds=shares.speeds,
+            owner=owner,
+            cells=tile.cells,
+            volume=None,
+            noise=[],
+            options={},
+        )
         if 0 <= (index := rank - owner) < shares.count:
             noise |= {id(tensor): shares.held_part(index, tensor) for tensor in tile.noise}
             shard["volume"] = None if tile.volume is None else shares.held_part(index, tile.volume)
@@ -111,13 +120,13 @@ def most_workers(handle: ModelHandle) -> int:
 
 
 def _measured(handle: ModelHandle) -> tuple[Topology, int]:
-    """What the workers measured when they started, and the bytes that a decode may take of the smallest device."""
-    while (pool := handle.executor.live_pool) is None or not pool.ready:
+    """The workers' present speeds, and the bytes that a decode may take of the smallest device."""
+    while (pool := handle.executor.live_pool) is None or not (pool.ready and pool.has_true_profile):
         handle.call("rest")
     seats = [(worker.host, worker.device) for worker in pool.workers]
     facts = [worker.facts for worker in pool.workers if worker.facts]
     room = min(each.total_memory // seats.count(seat) for each, seat in zip(facts, seats, strict=True))
-    return facts[0].topology, int(room * _USABLE_MEMORY)
+    return facts[0].topology.slowed(pool.paces.slowdowns), int(room * _USABLE_MEMORY)
 
 
 def _describe(schedule: Schedule, pool_size: int) -> str:

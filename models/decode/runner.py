@@ -15,7 +15,6 @@ from ...parallel import memory
 from ...parallel.decode.halo import DoesNotFit, HaloExchange
 from ...parallel.decode.layers import Layers
 from ...parallel.decode.noise import given_noise
-from ...parallel.decode.schedule import assign
 from ...parallel.decode.shares import Shares
 from ...parallel.hooks import before_each
 from ...parallel.packet import to_device
@@ -27,6 +26,8 @@ from ...workers.worker.context import ModelRunner, WorkerContext
 class ShardPlan(TypedDict):
     size: tuple[int, int]  # of the whole tile
     grid: tuple[int, int]  # of its shares
+    speeds: tuple[float, ...]  # that those follow
+    owner: int  # the rank that has the first share
     cells: int
     volume: torch.Tensor | None  # this and the rest are filled in only for ranks that hold a share
     noise: list[int]
@@ -99,7 +100,14 @@ class DecoderRunner(ModelRunner, ABC):
 
 def _serve(ctx: WorkerContext, plan: RankPlan, layers: Layers, decode_shard: DecodeShard) -> None:
     shards, rank = plan["shards"], ctx.group.rank
-    all_shares = [Shares(layers.levels, shard["size"], shard["grid"]) for shard in shards]
+    all_shares = [Shares(layers.levels, shard["size"], shard["grid"], shard["speeds"]) for shard in shards]
+
+    own_cells = sum(
+        shard["cells"] * shares.part(rank - shard["owner"])
+        for shard, shares in zip(shards, all_shares, strict=True)
+        if 0 <= rank - shard["owner"] < shares.count
+    )
+    ctx.start_timing(own_cells / ctx.topology.speed(rank))  # only its proportion between the ranks counts
 
     def compute(index: int, number: int) -> torch.Tensor:
         shard = shards[number]
@@ -111,7 +119,7 @@ def _serve(ctx: WorkerContext, plan: RankPlan, layers: Layers, decode_shard: Dec
     if not plan["shared"]:
         # Several ranks must pass the same checkpoints, one for each tile. A lone one can be stopped at any layer.
         with before_each(layers.mixers if ctx.group.size == 1 else (), ctx.check_cancelled):
-            run_tiles(ctx, [shard["cells"] for shard in shards], partial(compute, 0))
+            run_tiles(ctx, [shard["owner"] for shard in shards], partial(compute, 0))
         return
     sent = 0
     for number, shares in enumerate(all_shares):
@@ -122,9 +130,9 @@ def _serve(ctx: WorkerContext, plan: RankPlan, layers: Layers, decode_shard: Dec
         del share
 
 
-def run_tiles(ctx: WorkerContext, costs: Sequence[float], compute: Callable[[int], torch.Tensor]) -> None:
-    """On a worker: emit `compute(index)` for the tiles that `assign` gives this rank. Nothing is kept."""
-    for index, owner in enumerate(assign(costs, ctx.group.size)):
+def run_tiles(ctx: WorkerContext, owners: Sequence[int], compute: Callable[[int], torch.Tensor]) -> None:
+    """On a worker: emit `compute(index)` for the tiles that this rank owns. Nothing is kept."""
+    for index, owner in enumerate(owners):
         ctx.check_cancelled()
         if owner == ctx.group.rank:
             try:

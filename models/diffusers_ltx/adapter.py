@@ -19,11 +19,11 @@ from torch.overrides import TorchFunctionMode
 
 from ...parallel.attention.patterns import Pattern
 from ...parallel.attention.split import SplitAttention
+from ...parallel.estimate import Workload
 from ...parallel.files import FileRef
 from ...parallel.group import take
 from ...parallel.layout import Layout, Mesh
 from ...parallel.packet import to_device
-from ...parallel.planner import Workload
 from ...parallel.weights.manager import WeightManager
 from ...workers.worker.context import WorkerContext
 from ..adapter import ModelAdapter

@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 from ...parallel.attention.patterns import Band, Bands, Pattern, full
+from ...parallel.estimate import Workload
 from ...parallel.group import take
 from ...parallel.layout import Layout
-from ...parallel.planner import Workload
 from ..costs import Activations, ltx_workload
 
 Arguments = dict[str, Any]

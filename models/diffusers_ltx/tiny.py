@@ -178,6 +178,7 @@ def unsettle(module: M) -> M:
     """Move constant tensors (norm scales, zeroed tables, latent statistics), so that ignoring one shows."""
     with torch.no_grad():
         for tensor in module.state_dict().values():
-            if tensor.is_floating_point() and tensor.numel() > 1 and tensor.min() == tensor.max():
-                tensor.add_(0.1 * torch.randn_like(tensor))
+            has_values = tensor.is_floating_point() and tensor.numel() > 1 and not tensor.is_meta
+        if has_values and tensor.min() == tensor.max():
+            tensor.add_(0.1 * torch.randn_like(tensor))
     return module.eval()

@@ -13,7 +13,8 @@ from torch import nn
 from ...parallel import memory
 from ...parallel.layout import Layout
 from ...parallel.memory import gigabytes
-from ...parallel.planner import Topology, choose_layout
+from ...parallel.planner import choose_layout
+from ...parallel.topology import Topology
 from ...workers.worker.context import WorkerContext
 from .config import PreviewConfig, RefinerConfig
 from .costs import preview_workload, refiner_workload
@@ -68,7 +69,7 @@ def compute_dtype(device: torch.device) -> torch.dtype:
 def preview_footprint(config: PreviewConfig, tokens: int, layout: Layout, device: torch.device) -> Footprint:
     """For `tokens` in all guidance branches together."""
     dtype, piece = compute_dtype(device), piece_length(device)
-    size, own = dtype.itemsize, math.ceil(tokens / layout.workers)
+    size, own = dtype.itemsize, layout.held_tokens(math.ceil(tokens / layout.batch))
     held = own * config.width * size * (config.num_streams + 1)
     # The sinks rescale the attention's result in float32.
     attention = own * (_attention_bytes(config, layout, size) + 4 * config.width)
@@ -85,7 +86,7 @@ def refiner_footprint(
 ) -> Footprint:
     dtype, window = compute_dtype(device), config.window
     tokens = math.prod(grid) + other_tokens
-    size, own = dtype.itemsize, math.ceil(tokens / (layout.ring * layout.ulysses))
+    size, own = dtype.itemsize, layout.held_tokens(tokens)
     # The float32 residual, the angles, and the window's gather indices.
     copies = (2 * window.frame_radius + 1) * (2 * window.row_radius + 1)
     held = own * (4 * config.width + 3 * config.head_dim) + 4 * copies * tokens // layout.ring
@@ -156,7 +157,7 @@ def check_transformer(
     # More workers on one CPU only divide its memory further.
     for count in _WORKER_COUNTS if site.device.type != "cpu" else ():
         if count > len(site.topology.hosts) and fits(
-            replace(auto, topology=replace(site.topology, hosts=("",) * count))
+            replace(auto, topology=replace(site.topology, hosts=("",) * count, speeds=(), memory_rates=()))
         ):
             ways.append(f"use {count} such GPUs")
             break
@@ -208,10 +209,10 @@ def plan_call(config: PreviewConfig | RefinerConfig, grid: Grid, other_tokens: S
     def plan(wish: str) -> Plan:
         if isinstance(config, PreviewConfig):
             work = preview_workload(config, math.prod(grid) + longest, branches, size)
-            layout, _ = choose_layout(wish, work, site.topology)
+            layout = choose_layout(wish, work, site.topology).layout
             return Plan(layout, preview_footprint(config, branches * work.tokens, layout, site.device))
         work = refiner_workload(config, grid, longest, branches, size)
-        layout, _ = choose_layout(wish, work, site.topology)
+        layout = choose_layout(wish, work, site.topology).layout
         # Ranks that the layout leaves idle still hold their shards.
         footprint = refiner_footprint(config, grid, longest, layout, site.device)
         return Plan(layout, replace(footprint, ranks=len(site.topology.hosts)))

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...parallel.decode.schedule import assign, unequal_speeds
 from ...parallel.files import FileRef
 from ...parallel.weights.inventory import ModelWeights
 from ...workers.worker.context import ModelRunner, WorkerContext, on_first_rank
@@ -71,4 +72,5 @@ class CodersRunner(ModelRunner):
             latent = unwhiten(video[:, :, [min(frame, last) for frame in window.latents]]).to(ctx.device, dtype)
             return decoder.to(ctx.device, dtype)(latent, first_window=index == 0)[:, :, window.keep]
 
-        run_tiles(ctx, [len(window.latents) for window in windows], decode)
+        speeds = unequal_speeds(ctx.topology) if ctx.layout == "auto" else ()
+        run_tiles(ctx, assign([len(window.latents) for window in windows], ctx.group.size, speeds), decode)

@@ -2,7 +2,7 @@
 
 import math
 
-from ...parallel.planner import Workload
+from ...parallel.estimate import Workload
 from .config import PreviewConfig, RefinerConfig
 from .experts import heads_of, share_experts
 from .latents import Grid

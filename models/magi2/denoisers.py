@@ -8,21 +8,28 @@ from typing import TypedDict
 import torch
 from torch import Tensor
 
+from ...parallel.estimate import Workload
 from ...parallel.files import FileRef
 from ...parallel.layout import Layout, Mesh
-from ...parallel.planner import Workload
 from ...parallel.weights.checkpoint import assign_weights, check_tensors, map_shards
 from ...parallel.weights.inventory import ModelWeights
 from ...workers.worker.context import WorkerContext
 from ..adapter import ModelAdapter
-from .budget import compute_dtype, preview_footprint, refiner_footprint
+from .budget import capacity_of, compute_dtype, preview_footprint, refiner_footprint
 from .config import PreviewConfig, RefinerConfig, read_config
 from .costs import preview_workload, refiner_workload
-from .experts import is_expert_weight, require_grouped_products, share_experts
+from .experts import has_grouped_kernel, is_expert_weight, share_experts, share_experts_by_speed
 from .latents import grid_of
 from .preview import Preview
 from .refiner import Refiner
 from .split import Conditioning, Passes, preview_samples, run_preview, run_refiner
+
+_WEIGHTS_PART = 0.75  # of a device, before the size of a call is known
+
+
+class PreviewSource(TypedDict):
+    folder: FileRef
+    is_even: bool  # the experts are shared evenly, so that a named layout gives the same bits on every run
 
 
 class PreviewInputs(TypedDict):
@@ -41,16 +48,23 @@ class RefinerInputs(TypedDict):
 class PreviewAdapter(ModelAdapter[PreviewInputs, Passes]):
     """Only this rank's rows of the expert tensors are ever touched, so only they are read from the disk."""
 
-    def __init__(self, ctx: WorkerContext, source: FileRef) -> None:
-        folder, dtype = ctx.locate(source), compute_dtype(ctx.device)
-        require_grouped_products(ctx.device, dtype)
+    def __init__(self, ctx: WorkerContext, source: PreviewSource) -> None:
+        folder, dtype = ctx.locate(source["folder"]), compute_dtype(ctx.device)
         self._config, self._device = read_config(folder).preview, ctx.device
-        share = share_experts(self._config, ctx.group.size)[ctx.group.rank]
+        self._shares = share_experts(self._config, ctx.group.size) if source["is_even"] else self._fitting_shares(ctx)
+        share = self._shares[ctx.group.rank]
         with torch.device("meta"):
             self.model = Preview(self._config, dtype, share)
         tensors = map_transformer(folder, self._config)
         own = {name: tensor[share.start : share.stop] for name, tensor in tensors.items() if is_expert_weight(name)}
         self.weights = _with_weights(self.model, tensors | own, folder)
+
+    def _fitting_shares(self, ctx: WorkerContext) -> list[range]:
+        """By the speeds as they are now. They stay, because a change would have to read experts from the disk."""
+        whole = preview_footprint(self._config, 0, Layout(), ctx.device)
+        room = _WEIGHTS_PART * capacity_of(ctx) - whole.outside - sum(whole.dense)
+        rooms = [max(each, 0.0) / (sum(whole.experts) or 1) for (each,) in ctx.group.share_numbers(room)]
+        return share_experts_by_speed(self._config, [*map(ctx.topology.speed, range(ctx.group.size))], rooms)
 
     def workload(self, ctx: WorkerContext, inputs: PreviewInputs) -> Workload:
         lengths = _branch_lengths(inputs)
@@ -60,9 +74,15 @@ class PreviewAdapter(ModelAdapter[PreviewInputs, Passes]):
         lengths = _branch_lengths(inputs)
         return preview_footprint(self._config, len(lengths) * max(lengths), layout, self._device).working
 
+    def scratch_bytes(self, ctx: WorkerContext, inputs: PreviewInputs, layout: Layout) -> int:
+        """Batched products copy the matrices of a head's popular experts, and pad their rows."""
+        config = self._config
+        head = 3 * config.experts_per_head * config.expert_head_dim * config.expert_width * self.model.dtype.itemsize
+        return 0 if has_grouped_kernel(ctx.device) else 2 * head
+
     def run_shard(self, ctx: WorkerContext, inputs: PreviewInputs, mesh: Mesh) -> Passes:
         samples = preview_samples(inputs["video"], inputs["audio"], inputs["conditioning"])
-        return [run_preview(self.model, samples, inputs["timestep"], ctx.group, mesh, ctx.kernels)]
+        return [run_preview(self.model, samples, inputs["timestep"], ctx.group, mesh, ctx.kernels, self._shares)]
 
 
 class RefinerAdapter(ModelAdapter[RefinerInputs, Passes]):

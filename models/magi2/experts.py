@@ -6,18 +6,21 @@ cannot disagree on a near tie.
 """
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ...parallel.group import Group, Pending, split_evenly
+from ...parallel.group import Group, Pending, split_by_speed, split_evenly
 from .activation import activate
 from .config import PreviewConfig
 from .layers import parameter
 from .tokens import piece_length
 
 _EXPERT_WEIGHTS = ("W_gate", "W_up", "W_down")
+_MOSTLY_ALL, _ABOVE_MEAN = 0.9, 1.25
 
 
 def is_expert_weight(name: str) -> bool:
@@ -30,6 +33,22 @@ def share_experts(config: PreviewConfig, num_ranks: int) -> list[range]:
     return split_evenly(config.num_experts, num_ranks)
 
 
+def share_experts_by_speed(config: PreviewConfig, speeds: Sequence[float], rooms: Sequence[float]) -> list[range]:
+    """Like `share_experts`, for ranks of these speeds that each have room for such a part of all experts.
+
+    Experts that a rank must fetch cost far more than a slow rank does, so room comes first.
+    """
+    if sum(rooms) <= 1:
+        return share_experts(config, len(speeds))
+    full: set[int] = set()
+    while True:
+        rest = (1 - sum(rooms[rank] for rank in full)) / sum(s for rank, s in enumerate(speeds) if rank not in full)
+        parts = [rooms[rank] if rank in full else speed * rest for rank, speed in enumerate(speeds)]
+        if not (over := {rank for rank, part in enumerate(parts) if part > rooms[rank]}):
+            return split_by_speed(config.num_experts, [max(part, 1e-9) for part in parts])
+        full |= over
+
+
 def heads_of(config: PreviewConfig, share: range) -> range:
     """The expert heads of which `share` holds any expert."""
     if not share:
@@ -38,16 +57,16 @@ def heads_of(config: PreviewConfig, share: range) -> range:
 
 
 @functools.cache
-def require_grouped_products(device: torch.device, dtype: torch.dtype) -> None:
-    """Fail before a long load if this PyTorch has no grouped product for the device."""
-    ones = torch.ones(2, 16, 16, device=device, dtype=dtype)
+def has_grouped_kernel(device: torch.device) -> bool:
+    """Elsewhere, torch's grouped product is a loop on the host with a launch for every expert."""
+    if device.type != "cuda" or torch.version.hip or torch.cuda.get_device_capability(device)[0] not in (9, 10):
+        return False
+    ones = torch.ones(2, 16, 16, device=device, dtype=torch.bfloat16)
     try:
         torch._grouped_mm(ones[0], ones, offs=torch.tensor([8, 16], dtype=torch.int32, device=device))
-    except RuntimeError as error:
-        raise ValueError(
-            f"MAGI-2's experts need grouped matrix products, which PyTorch {torch.__version__} does not offer for "
-            f"{dtype} on {device} ({error}). Install PyTorch 2.13 or newer."
-        ) from error
+    except (AttributeError, RuntimeError):
+        return False
+    return True
 
 
 class Experts(nn.Module):
@@ -98,8 +117,7 @@ class Experts(nn.Module):
 def _mix(vectors: Tensor, chosen: Tensor, weights: Tensor, gate: Tensor, up: Tensor, down: Tensor) -> Tensor:
     """The weighted sum of the chosen experts that are among the matrices; other ranks supply the rest.
 
-    Shapes do not depend on the routing, so the host never waits for the device, and sums run in a fixed order
-    with no atomic addition, so a run repeats bit for bit.
+    Sums run in a fixed order with no atomic addition, so a run repeats bit for bit.
     """
     num_experts, top_k = len(gate), chosen.shape[1]
     elsewhere = (chosen < 0) | (chosen >= num_experts)
@@ -107,19 +125,50 @@ def _mix(vectors: Tensor, chosen: Tensor, weights: Tensor, gate: Tensor, up: Ten
     ids = torch.arange(num_experts, dtype=experts.dtype, device=experts.device)
     ends = torch.searchsorted(experts, ids, right=True, out_int32=True)
     inputs = vectors.index_select(0, order // top_k)
-    hidden = activate(torch._grouped_mm(inputs, gate, offs=ends), torch._grouped_mm(inputs, up, offs=ends))
-    outputs = torch._grouped_mm(hidden, down, offs=ends)
+    products = _grouped if has_grouped_kernel(vectors.device) else _batched
     # Choices held elsewhere were sorted past the last group, where the products leave arbitrary bits.
-    outputs = inputs.index_copy_(0, order, outputs).unflatten(0, chosen.shape).masked_fill_(elsewhere[..., None], 0)
+    outputs = inputs.index_copy_(0, order, products(inputs, ends, gate, up, down))
+    outputs = outputs.unflatten(0, chosen.shape).masked_fill_(elsewhere[..., None], 0)
     return (outputs * weights[..., None]).sum(1)
 
 
-class ExpertExchange:
-    """For one model call, in which rank r of `group` holds `lengths[r]` tokens."""
+def _grouped(inputs: Tensor, ends: Tensor, gate: Tensor, up: Tensor, down: Tensor) -> Tensor:
+    """Expert e takes the rows of `inputs` up to `ends[e]`. The host never waits for the device here."""
+    hidden = activate(torch._grouped_mm(inputs, gate, offs=ends), torch._grouped_mm(inputs, up, offs=ends))
+    return torch._grouped_mm(hidden, down, offs=ends)
 
-    def __init__(self, group: Group, lengths: Sequence[int], config: PreviewConfig) -> None:
+
+def _batched(inputs: Tensor, ends: Tensor, *matrices: Tensor) -> Tensor:
+    """Like `_grouped`, in a few rounds of batched products.
+
+    In a round, each expert that has rows left takes a little more than such experts have on average, padded where it
+    has fewer. So no round is much larger than the input, and the few popular experts finish in later ones.
+    """
+    stops = ends.cpu().long()
+    starts = F.pad(stops[:-1], (1, 0))
+    outputs = inputs.new_empty(len(inputs) + 1, inputs.shape[1])  # the last row takes the padding's results
+    while len(busy := (starts < stops).nonzero().flatten()):
+        length = math.ceil(_ABOVE_MEAN * (stops - starts)[busy].sum().item() / len(busy))
+        if len(busy) >= _MOSTLY_ALL * len(stops):  # copying their matrices would cost more than the padding
+            busy = torch.arange(len(stops))
+        rows = starts[busy, None] + torch.arange(length)
+        rows = rows.masked_fill_(rows >= stops[busy, None], len(inputs)).to(inputs.device)
+        gate, up, down = matrices if len(busy) == len(stops) else (each[busy.to(each.device)] for each in matrices)
+        batch = inputs[rows.clamp(max=len(inputs) - 1)]
+        hidden = activate(torch.bmm(batch, gate).flatten(0, 1), torch.bmm(batch, up).flatten(0, 1))
+        outputs[rows] = torch.bmm(hidden.unflatten(0, rows.shape), down)
+        starts = torch.minimum(starts + length, stops)
+    return outputs[:-1]
+
+
+class ExpertExchange:
+    """For one model call, in which rank r of `group` holds `lengths[r]` tokens and the experts `shares[r]`."""
+
+    def __init__(
+        self, group: Group, lengths: Sequence[int], config: PreviewConfig, shares: Sequence[range] = ()
+    ) -> None:
         self._group, self._lengths = group, list(lengths)
-        heads = [heads_of(config, share) for share in share_experts(config, group.size)]
+        heads = [heads_of(config, share) for share in shares or share_experts(config, group.size)]
         # In round i each rank serves its i-th head, while the next round's tokens and the last one's results travel.
         self._rounds = [
             {rank: held[index] for rank, held in enumerate(heads) if index < len(held)}

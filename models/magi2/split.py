@@ -43,17 +43,23 @@ def preview_samples(video: Tensor, audio: Tensor, conditioning: Conditioning) ->
 
 
 def run_preview(
-    model: Preview, samples: Sequence[Sequence[Span]], timestep: int, group: Group, mesh: Mesh, kernels: Kernels
+    model: Preview,
+    samples: Sequence[Sequence[Span]],
+    timestep: int,
+    group: Group,
+    mesh: Mesh,
+    kernels: Kernels,
+    expert_shares: Sequence[range] = (),
 ) -> list[Tensor]:
     """A group's branches are packed into one pass, so that streamed experts cross to the device once a step."""
     lengths = [sum(map(len, sample)) for sample in samples]
     totals = [sum(lengths[index] for index in run) for run in split_evenly(len(samples), mesh.batch.size)]
-    counts = [len(run) for total in totals for run in split_evenly(total, mesh.sequence.size)]
+    counts = [len(run) for index, total in enumerate(totals) for run in mesh.layout.token_runs(total, index)]
     mine = mesh.samples(len(samples))
     attention = SplitAttention(mesh, totals[mesh.batch.rank], kernels)
     attend = partial(attention, pattern=packed([lengths[index] for index in mine]))
     tokens = Tokens([span for index in mine for span in samples[index]], attention.own, group.device)
-    return model(tokens, timestep, attend, ExpertExchange(group, counts, model.config))
+    return model(tokens, timestep, attend, ExpertExchange(group, counts, model.config, expert_shares))
 
 
 def run_refiner(

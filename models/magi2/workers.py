@@ -36,7 +36,8 @@ _GPU = torch.device("cuda")
 class Workers:
     def __init__(self, folder: FileRef, config: Config, parallel_config: ParallelConfig) -> None:
         self.parallel_config, self._config = parallel_config, config
-        self.preview = TransformerHandle(parallel_config, "models.magi2.denoisers:PreviewAdapter", folder)
+        source = {"folder": folder, "is_even": parallel_config.layout != "auto"}
+        self.preview = TransformerHandle(parallel_config, "models.magi2.denoisers:PreviewAdapter", source)
         self.refiner = TransformerHandle(parallel_config, "models.magi2.denoisers:RefinerAdapter", folder)
         self.coders = ModelHandle(parallel_config, "models.magi2.coders:CodersRunner", folder, weight_bytes=0)
         self._spread = Layout(ulysses=self.preview.size)

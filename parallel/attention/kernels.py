@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import importlib
+import inspect
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -106,6 +108,29 @@ class TorchFused(Kernel):
         return Partial(out.transpose(1, 2), sums[:, :, : q.shape[2]].transpose(1, 2).float())
 
 
+class Cudnn(Kernel):
+    """cuDNN's attention, which ships with torch. It gives a ring log-sum-exp without a compiled package."""
+
+    name = "cudnn"
+
+    def refusal(self, need: Need) -> str | None:
+        if need.device.type != "cuda" or torch.version.hip:
+            return "it needs a GPU" if need.device.type != "cuda" else "it needs CUDA"
+        if need.bias or need.softcap:
+            return "it takes no bias" if need.bias else "it has no soft cap"
+        probe = torch.empty(1, 1, 128, need.head_dim, dtype=need.dtype, device=need.device)
+        return None if _cudnn_takes(probe, probe, probe) else "it does not support this GPU, dtype or head size"
+
+    def __call__(
+        self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, bias: torch.Tensor | None, lse: bool, softcap: float
+    ) -> Partial:
+        heads_first = [t.transpose(1, 2) for t in (q, repeat_heads(k, q), repeat_heads(v, q))]
+        if not _cudnn_takes(*heads_first):  # such as a single key
+            return TorchFused()(q, k, v, bias, lse, softcap)
+        out, sums = torch.ops.aten._scaled_dot_product_cudnn_attention(*heads_first, None, lse)[:2]
+        return Partial(out.transpose(1, 2), sums.reshape(out.shape[:3]).transpose(1, 2) if lse else None)
+
+
 class FlashAttention(Kernel):
     """One generation of the optional flash-attn package."""
 
@@ -125,12 +150,22 @@ class FlashAttention(Kernel):
             return "it is not installed" if isinstance(error, ModuleNotFoundError) else f"it fails to load ({error})"
         if not torch.version.hip and torch.cuda.get_device_capability(need.device)[0] not in self._majors:
             return "it does not support this GPU"
-        return None
+        return self._why_no_lse(need) if need.lse else None
+
+    def _why_no_lse(self, need: Need) -> str | None:
+        """FlashAttention 3 first always returned log-sum-exp, then for a while never, and now does so on request."""
+        probe = torch.zeros(1, 16, 1, need.head_dim, dtype=need.dtype, device=need.device)
+        is_given = self._lse_options or isinstance(self._function()(probe, probe, probe), tuple)
+        return None if is_given else "this build gives no log-sum-exp"
+
+    @cached_property
+    def _lse_options(self) -> dict[str, bool]:
+        return {self._lse_flag: True} if self._lse_flag in inspect.signature(self._function()).parameters else {}
 
     def __call__(
         self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, bias: torch.Tensor | None, lse: bool, softcap: float
     ) -> Partial:
-        result = self._function()(q, k, v, softcap=softcap, **({self._lse_flag: True} if lse else {}))
+        result = self._function()(q, k, v, softcap=softcap, **(self._lse_options if lse else {}))
         out = result[0] if isinstance(result, tuple) else result
         return Partial(out, result[1][:, :, : q.shape[1]].transpose(1, 2).float() if lse else None)
 
@@ -143,6 +178,7 @@ KERNELS: tuple[Kernel, ...] = (
     FlashAttention("flash3", "flash_attn_interface", "return_attn_probs", range(9, 10)),
     FlashAttention("flash4", "flash_attn.cute", "return_lse", range(9, 12)),
     FlashAttention("flash2", "flash_attn", "return_attn_probs", range(8, 100)),
+    Cudnn(),
     TorchFused(),
     Chunked(),
     Reference(),
@@ -152,6 +188,11 @@ KERNELS: tuple[Kernel, ...] = (
 def repeat_heads(kv: torch.Tensor, q: torch.Tensor) -> torch.Tensor:
     """Grouped K or V, with a head for each head of `q`."""
     return kv if kv.shape[2] == q.shape[2] else kv.repeat_interleave(q.shape[2] // kv.shape[2], dim=2)
+
+
+def _cudnn_takes(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> bool:
+    cuda = torch.backends.cuda
+    return bool(cuda.can_use_cudnn_attention(cuda.SDPAParams(q, k, v, None, 0.0, False, False)))
 
 
 def _torch_has_flash(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> bool:

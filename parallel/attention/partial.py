@@ -27,6 +27,11 @@ def merge(first: Partial | None, second: Partial) -> Partial:
     return Partial(torch.lerp(first.out.float(), second.out.float(), weight), torch.logaddexp(first.lse, second.lse))
 
 
+def merge_stacked(outs: torch.Tensor, lses: torch.Tensor) -> torch.Tensor:
+    """The output over all keys, from results [count, ..., dim] and [count, ..., 1]: four launches at any count."""
+    return (outs * lses.softmax(0).nan_to_num_(0.0)).sum(0)
+
+
 def with_sinks(partial: Partial, sinks: torch.Tensor) -> torch.Tensor:
     """Add logits [count, heads] whose values are zero to a finished softmax."""
     assert partial.lse is not None

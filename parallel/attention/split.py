@@ -6,10 +6,10 @@ from functools import partial
 
 import torch
 
-from ..group import split_evenly, take
+from ..group import take
 from ..layout import Mesh
 from .chooser import Kernels
-from .partial import Partial, merge, with_sinks
+from .partial import merge, merge_stacked, with_sinks
 from .patterns import Pattern, full
 from .ring import Ring, Unpack
 from .scratch import Scratch
@@ -25,7 +25,7 @@ class SplitAttention:
 
     def __init__(self, mesh: Mesh, num_tokens: int, kernels: Kernels) -> None:
         self.mesh, self.kernels = mesh, kernels
-        self.runs = split_evenly(num_tokens, mesh.sequence.size)
+        self.runs = mesh.token_runs(num_tokens)
         self.own = self.runs[mesh.sequence.rank]
         width = mesh.ulysses.size
         # What each member of a ring holds once Ulysses has joined its neighbours' runs.
@@ -66,7 +66,7 @@ class SplitAttention:
 
         if mesh.ulysses.size == 1:
             return compute(q, k, v, range(q.shape[2]))
-        return ulysses(mesh.ulysses, self._lengths, q, k, v, compute, chunks, self._scratch)
+        return ulysses(mesh.ulysses, self._lengths, mesh.head_runs(q.shape[2]), q, k, v, compute, chunks, self._scratch)
 
     def start_relay(self, inputs: torch.Tensor, project: Unpack) -> Ring | None:
         """Where the layout relays, start passing the attention layer's `inputs` round the ring in place of K and V.
@@ -87,12 +87,11 @@ class SplitAttention:
         mine = self.kernels(q, k, v, lse=group.size > 1)
         if mine.lse is None:
             return mine.out
-        message = torch.cat([mine.out.float(), mine.lse.unsqueeze(-1)], -1).unsqueeze(0)
-        result = None
-        for theirs in group.all_gather(message, name="replicated"):
-            result = merge(result, Partial(theirs[..., :-1], theirs[..., -1]))
-        assert result is not None
-        return result.out.to(q.dtype)
+        stacked = mine.lse.new_empty(group.size, *mine.lse.shape, q.shape[-1] + 1)
+        message = torch.cat([mine.out, mine.lse.unsqueeze(-1)], -1, out=stacked[group.rank])
+        places = {peer: place for peer, place in enumerate(stacked) if peer != group.rank}
+        group.exchange(dict.fromkeys(places, message), places, "replicated").wait()
+        return merge_stacked(stacked[..., :-1], stacked[..., -1:]).to(q.dtype)
 
     def gather(self, tensor: torch.Tensor, dim: int = 1) -> torch.Tensor:
         """All ranks' tokens of `tensor`, on every rank."""

@@ -16,6 +16,7 @@ Compute = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, range], torch.Tens
 def ulysses(
     group: Group,
     lengths: Sequence[int],
+    shares: Sequence[range],
     q: torch.Tensor,
     k: torch.Tensor,
     v: torch.Tensor,
@@ -23,7 +24,7 @@ def ulysses(
     chunks: int,
     scratch: Scratch,
 ) -> torch.Tensor:
-    """Run `compute` on this rank's heads. Rank r brings `lengths[r]` tokens, and gets those tokens' results back.
+    """Rank r brings `lengths[r]` tokens, runs `compute` on the heads `shares[r]`, and gets its tokens' results back.
 
     Each rank's heads are cut into `chunks`; one chunk travels while another is computed. A chunk takes two
     collectives, with Q, K and V in one message. Messages are [tokens, batch, heads, dim], so that the pieces from
@@ -31,8 +32,7 @@ def ulysses(
     """
     batch, own, num_heads, dim = q.shape
     ratio = num_heads // k.shape[2]
-    shares = split_evenly(num_heads, group.size)
-    chunks = max(1, min(chunks, len(shares[0])))
+    chunks = max(1, min(chunks, max(map(len, shares))))
     # heads[chunk][rank]
     heads = [[_shift(split_evenly(len(s), chunks)[chunk], s.start) for s in shares] for chunk in range(chunks)]
 

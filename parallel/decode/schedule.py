@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from ..planner import Topology
+from ..topology import Topology
 from .layers import Layers
 from .shares import Shares
 
@@ -16,6 +16,7 @@ _MARGIN = 0.9
 _EXCHANGE_SECONDS = 3e-4
 # The part of a device's measured speed that a decoder may fall to.
 _LEAST_EFFICIENCY = 0.2
+_ALIKE = 1.1  # workers whose speeds differ by less get equal shares
 
 
 @dataclass(frozen=True)
@@ -52,13 +53,18 @@ class Schedule:
     owners: Sequence[int]
 
     @classmethod
-    def dealt(cls, layers: Layers, extents: Sequence[Extent], num_workers: int) -> Schedule:
+    def dealt(
+        cls, layers: Layers, extents: Sequence[Extent], num_workers: int, speeds: Sequence[float] = ()
+    ) -> Schedule:
         whole = [Shares(layers.levels, extent.size, (1, 1)) for extent in extents]
-        return cls(extents, whole, assign([extent.cells for extent in extents], num_workers))
+        return cls(extents, whole, assign([extent.cells for extent in extents], num_workers, speeds))
 
     @classmethod
-    def shared(cls, layers: Layers, extents: Sequence[Extent], num_workers: int) -> Schedule:
-        best = {size: Shares.best(layers.levels, size, num_workers) for size in {extent.size for extent in extents}}
+    def shared(
+        cls, layers: Layers, extents: Sequence[Extent], num_workers: int, speeds: Sequence[float] = ()
+    ) -> Schedule:
+        sizes = {extent.size for extent in extents}
+        best = {size: Shares.best(layers.levels, size, num_workers, speeds) for size in sizes}
         return cls(extents, [best[extent.size] for extent in extents], [0] * len(extents))
 
     @property
@@ -77,14 +83,16 @@ class Schedule:
     def seconds(self, layers: Layers, footprint: Footprint, topology: Topology) -> float:
         """Only windows are counted, at the device's full speed. So a doubtful case goes to fewer workers."""
         afar = [host != topology.hosts[0] for host in topology.hosts[: self.workers]]
-        speed, latency = _link(topology, self.workers)
-        per_frame: dict[tuple[int, int], float] = {}
+        speed, latency = topology.link(range(self.workers), self.workers)
+        per_frame: dict[tuple[tuple[int, int], int], float] = {}
         busy, cells_from_afar = [0.0] * self.workers, 0.0
         for extent, each, owner in zip(self.extents, self.shares, self.owners, strict=True):
-            if extent.size not in per_frame:
-                flops, values = _busiest(layers, each)
-                per_frame[extent.size] = flops / topology.flops + values * footprint.element_size / speed
-            busy[owner] += extent.frames * per_frame[extent.size]
+            if (extent.size, owner) not in per_frame:
+                per_frame[extent.size, owner] = max(
+                    flops / topology.speed(owner + index) + values * footprint.element_size / speed
+                    for index, (flops, values) in enumerate(_work_by_share(layers, each))
+                )
+            busy[owner] += extent.frames * per_frame[extent.size, owner]
             if each.count > 1:  # a roll call and an exchange at each window
                 busy[owner] += len(layers.mixers) * (2 * latency + _EXCHANGE_SECONDS)
             cells_from_afar += extent.cells * sum(afar[owner : owner + each.count]) / each.count
@@ -107,9 +115,10 @@ def fastest(layers: Layers, extents: Sequence[Extent], footprint: Footprint, top
     """The quickest schedule on `topology`, of those that need no more than `room` bytes of a worker."""
     everyone, local = len(topology.hosts), topology.hosts.count(topology.hosts[0])
     counts = sorted({1, local, everyone, *(2**power for power in range(everyone.bit_length()))})
-    options = [Schedule.dealt(layers, extents, count) for count in counts]
-    sharers = layers.most_sharers(everyone)
-    options += [Schedule.shared(layers, extents, count) for count in counts if 1 < count <= sharers]
+    speeds, sharers = unequal_speeds(topology), layers.most_sharers(everyone)
+    options = [Schedule.dealt(layers, extents, count, speeds) for count in counts]
+    for each in dict.fromkeys([speeds, ()]):  # equal boxes are slower on unequal workers, but the largest is smaller
+        options += [Schedule.shared(layers, extents, count, each) for count in counts if 1 < count <= sharers]
     # Slow is better than out of memory. If nothing promises to fit, the smallest has the best chance.
     most_cells = max(room / footprint.working_bytes, min(option.most_cells for option in options))
     best, *others = (option for option in options if option.most_cells <= most_cells)
@@ -124,58 +133,61 @@ def fastest(layers: Layers, extents: Sequence[Extent], footprint: Footprint, top
 def worth_gathering(layers: Layers, shared: Schedule, footprint: Footprint, topology: Topology) -> bool:
     """Where every worker needs the whole output: whether sharing and gathering beats each computing it all."""
     # Here the doubt goes the other way: all workers are in use anyway, and repeating work makes it serial.
-    topology = replace(topology, flops=topology.flops * _LEAST_EFFICIENCY)
+    topology = replace(topology, flops=topology.flops * _LEAST_EFFICIENCY, speeds=())
     sent = sum(extent.cells for extent in shared.extents) * footprint.output_bytes * (1 - 1 / shared.workers)
     alone = Schedule.dealt(layers, shared.extents, 1).seconds(layers, footprint, topology)
-    return shared.seconds(layers, footprint, topology) + sent / _link(topology, shared.workers)[0] < alone
+    bandwidth, _ = topology.link(range(shared.workers), shared.workers)
+    return shared.seconds(layers, footprint, topology) + sent / bandwidth < alone
 
 
-def _link(topology: Topology, workers: int) -> tuple[float, float]:
-    """Bandwidth and latency among the first so many ranks."""
-    crosses = len(set(topology.hosts[:workers])) > 1
-    return (topology.host_bandwidth, topology.host_latency) if crosses else (topology.bandwidth, topology.latency)
+def unequal_speeds(topology: Topology) -> tuple[float, ...]:
+    """By rank, against the fastest. Empty if the workers are alike."""
+    speeds = [topology.speed(rank) for rank in range(len(topology.hosts))]
+    return tuple(speed / max(speeds) for speed in speeds) if max(speeds) > _ALIKE * min(speeds) else ()
 
 
-def _busiest(layers: Layers, shares: Shares) -> tuple[float, float]:
-    """Per output frame: the operations of the busiest share, and the values in its halos."""
-    flops = values = 0.0
-    for index, level in enumerate(layers.levels):
-        held, owned = max((shares.held(r, index).area, shares.owned(r, index).area) for r in range(shares.count))
-        flops += held * level.flops
-        values += (held - owned) * level.values
-    return flops, values
+def _work_by_share(layers: Layers, shares: Shares) -> Iterator[tuple[float, float]]:
+    """Per output frame: the operations of each share, and the values in its halos."""
+    for rank in range(shares.count):
+        flops = values = 0.0
+        for index, level in enumerate(layers.levels):
+            held, owned = shares.held(rank, index).area, shares.owned(rank, index).area
+            flops += held * level.flops
+            values += (held - owned) * level.values
+        yield flops, values
 
 
-def assign(costs: Sequence[float], num_workers: int) -> list[int]:
-    """The rank that takes each tile, so that the busiest rank has little more to do than the rest.
+def assign(costs: Sequence[float], num_workers: int, speeds: Sequence[float] = ()) -> list[int]:
+    """The rank that takes each tile, so that the last rank finishes soon after the rest.
 
     Equal tiles are dealt in turn. So all ranks move through the plan at one pace, and few tiles arrive early.
     """
-    owners, loads = [0] * len(costs), [0.0] * num_workers
+    owners, ends, speeds = [0] * len(costs), [0.0] * num_workers, speeds or [1.0] * num_workers
     for index in sorted(range(len(costs)), key=lambda index: -costs[index]):
-        owners[index] = loads.index(min(loads))
-        loads[owners[index]] += costs[index]
-    while _relieve_busiest(costs, owners, loads):
+        owner = owners[index] = min(range(num_workers), key=lambda rank: ends[rank] + costs[index] / speeds[rank])
+        ends[owner] += costs[index] / speeds[owner]
+    while _relieve_last(costs, speeds, owners, ends):
         pass
     return owners
 
 
-def _relieve_busiest(costs: Sequence[float], owners: list[int], loads: list[float]) -> bool:
-    """Swap one tile of the busiest rank for a cheaper one, if that leaves both ranks under its present load."""
-    busiest = loads.index(max(loads))
+def _relieve_last(costs: Sequence[float], speeds: Sequence[float], owners: list[int], ends: list[float]) -> bool:
+    """Swap one tile of the rank that ends last for a cheaper one, if both ranks then end before it does now."""
+    last = ends.index(max(ends))
     # A plan has few distinct costs, so one tile of each cost per rank stands for all.
     kinds = {(owner, costs[index]): index for index, owner in enumerate(owners)}
     swaps = [
-        (max(loads[busiest] - heavy + light, loads[rank] + heavy - light), mine, theirs)
+        (max(ends[last] - (heavy - light) / speeds[last], ends[rank] + (heavy - light) / speeds[rank]), mine, theirs)
         for (owner, heavy), mine in kinds.items()
-        if owner == busiest
+        if owner == last
         for (rank, light), theirs in kinds.items()
-        if rank != busiest and light < heavy
+        if rank != last and light < heavy
     ]
-    if not swaps or min(swaps)[0] >= loads[busiest] * (1 - 1e-9):
+    if not swaps or min(swaps)[0] >= ends[last] * (1 - 1e-9):
         return False
     _, mine, theirs = min(swaps)
-    loads[busiest] -= costs[mine] - costs[theirs]
-    loads[owners[theirs]] += costs[mine] - costs[theirs]
-    owners[mine], owners[theirs] = owners[theirs], busiest
+    other, moved = owners[theirs], costs[mine] - costs[theirs]
+    ends[last] -= moved / speeds[last]
+    ends[other] += moved / speeds[other]
+    owners[mine], owners[theirs] = other, last
     return True

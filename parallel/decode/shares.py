@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 
-from ..group import split_evenly
+from ..group import split_by_speed
 from .layers import Level
 
 
@@ -48,16 +50,20 @@ class Shares:
     levels: Sequence[Level]
     size: tuple[int, int]
     grid: tuple[int, int]
+    speeds: tuple[float, ...] = ()  # by rank, for boxes in their proportion; by default the boxes are equal
 
     @classmethod
-    def best(cls, levels: Sequence[Level], size: tuple[int, int], num_workers: int) -> Shares:
-        """The grid whose busiest worker has least to do. A small volume may leave workers out."""
+    def best(
+        cls, levels: Sequence[Level], size: tuple[int, int], num_workers: int, speeds: Sequence[float] = ()
+    ) -> Shares:
+        """The grid whose last worker finishes soonest. A small volume may leave workers out."""
         grids = [
             (down, across)
             for down in range(1, min(size[0], num_workers) + 1)
             for across in range(1, min(size[1], num_workers // down) + 1)
         ]
-        return min((cls(levels, size, grid) for grid in grids), key=lambda shares: (shares.load, shares.count))
+        options = (cls(levels, size, grid, tuple(speeds[: math.prod(grid)])) for grid in grids)
+        return min(options, key=lambda shares: (shares.finish, shares.count))
 
     @property
     def count(self) -> int:
@@ -66,15 +72,30 @@ class Shares:
     @property
     def load(self) -> float:
         """The largest part of the volume that one worker holds at the last level, where most of the work is."""
-        return max(self.held(rank, -1).area for rank in range(self.count)) / self.whole(-1).area
+        return max(map(self.part, range(self.count)))
+
+    @property
+    def finish(self) -> float:
+        """When the last worker is done, where one of speed 1 takes 1 for the whole volume."""
+        return max(self.part(rank) / speed for rank, speed in enumerate(self.speeds)) if self.speeds else self.load
+
+    def part(self, rank: int) -> float:
+        return self.held(rank, -1).area / self.whole(-1).area
 
     def whole(self, level: int) -> Box:
         return Box(range(self.size[0]), range(self.size[1])).scaled(*self.levels[level].scale)
 
     def owned(self, rank: int, level: int) -> Box:
         row, col = divmod(rank, self.grid[1])
-        box = Box(split_evenly(self.size[0], self.grid[0])[row], split_evenly(self.size[1], self.grid[1])[col])
-        return box.scaled(*self.levels[level].scale)
+        rows, cols = self._cuts
+        return Box(rows[row], cols[col]).scaled(*self.levels[level].scale)
+
+    @cached_property
+    def _cuts(self) -> tuple[list[range], list[range]]:
+        speeds, across = self.speeds or (1.0,) * self.count, self.grid[1]
+        by_row = [sum(speeds[first : first + across]) for first in range(0, self.count, across)]
+        by_col = [sum(speeds[col::across]) for col in range(across)]
+        return split_by_speed(self.size[0], by_row, least=1), split_by_speed(self.size[1], by_col, least=1)
 
     def held(self, rank: int, level: int) -> Box:
         """The owned box and its halo: every position that a window of this level reaches from inside it."""

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ..planner import Topology
+from ..topology import Topology
 
 WEIGHT_MODES = ("auto", "replicate", "shard", "stream")
 
@@ -37,39 +37,39 @@ class WeightPlan:
     shortage: Shortage | None = None  # if set, the call does not fit
 
 
-def plan_weights(mode: str, budgets: Sequence[Budget], workers: int, working: int, topology: Topology) -> WeightPlan:
-    """For a layout that uses the first `workers` ranks, each with `working` bytes of activations."""
+def plan_weights(mode: str, budgets: Sequence[Budget], working: Mapping[int, int], topology: Topology) -> WeightPlan:
+    """`working` has the bytes of activations for each rank that takes part."""
     size = len(budgets)
-    sharded = _sharded_bytes(mode, budgets, workers, working, topology)
+    sharded = _sharded_bytes(mode, budgets, working, topology)
     gathered = sharded * (size - 1) / size
     gather_seconds = gathered / _peer_rate(topology)
     slowest = gather_seconds
     for rank, budget in enumerate(budgets):
-        if rank >= workers and not sharded:
+        if rank not in working and not sharded:
             continue
-        activations = working if rank < workers else 0
+        activations = working.get(rank, 0)
         needed = budget.least + sharded // size + activations
         if needed > budget.free:
             return WeightPlan(sharded, slowest, Shortage(rank, needed, budget.free))
         missing = budget.blocks if mode == "stream" else budget.whole - gathered + activations - budget.free
-        if missing > 0 and rank < workers and budget.blocks:
+        if missing > 0 and rank in working and budget.blocks:
             uploaded = min(missing / budget.blocks, 1.0) * budget.uploads
             slowest = max(slowest, gather_seconds + uploaded / topology.upload_rate(rank))
     return WeightPlan(sharded, slowest)
 
 
-def _sharded_bytes(mode: str, budgets: Sequence[Budget], workers: int, working: int, topology: Topology) -> int:
+def _sharded_bytes(mode: str, budgets: Sequence[Budget], working: Mapping[int, int], topology: Topology) -> int:
     """Freeing a byte costs one byte's transfer per pass, from peers or from the host. So the faster source wins."""
     size, first = len(budgets), budgets[0]
     if mode == "shard":
         return first.shardable
     peers_are_faster = all(_peer_rate(topology) > topology.upload_rate(rank) for rank in range(size))
-    if mode != "auto" or workers < size or not first.num_blocks or not peers_are_faster:
+    if mode != "auto" or len(working) < size or not first.num_blocks or not peers_are_faster:
         return 0
     # A sharded byte frees the other ranks' parts of it, less its share of the two blocks in transit.
     freed_per_byte = (size - 1) / size - 2 / first.num_blocks
-    shortfall = min(budget.whole + working - budget.free for budget in budgets)
-    room = min(budget.free - working - budget.least for budget in budgets)
+    shortfall = min(budget.whole + working[rank] - budget.free for rank, budget in enumerate(budgets))
+    room = min(budget.free - working[rank] - budget.least for rank, budget in enumerate(budgets))
     if freed_per_byte <= 0 or shortfall <= 0:
         return 0
     return int(max(0, min(first.shardable, shortfall / freed_per_byte, room * size)))

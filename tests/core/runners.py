@@ -16,7 +16,7 @@ from splitreel.parallel.group import Group, Pending, Traffic, take
 from splitreel.parallel.layout import Layout, Mesh
 from splitreel.parallel.links import open_links
 from splitreel.parallel.packet import to_device
-from splitreel.parallel.planner import Topology
+from splitreel.parallel.topology import Topology
 from splitreel.workers.worker import profile
 from splitreel.workers.worker.context import ModelRunner
 

@@ -9,6 +9,7 @@ import torch
 
 from splitreel.benchmarks import report
 from splitreel.benchmarks.harness import Contender, Settings, race
+from splitreel.benchmarks.launch import run_benchmark
 from splitreel.cli import bench
 from splitreel.cli.main import main
 from splitreel.workers.caller.model_handle import ModelHandle
@@ -31,9 +32,11 @@ def test_a_row_has_the_error_and_each_workers_counts_over_all_calls(rows):
 
 def test_bench_prints_json_with_the_hardware_and_draws_a_plot(rows, monkeypatch, tmp_path, capsys):
     monkeypatch.setattr(bench, "run_benchmark", lambda name, settings: rows)
-    assert main(["bench", "pipelines", "projection", "--json", "--plot", str(tmp_path / "plot.png")]) == 0
+    monkeypatch.setenv("COMFYUI_DIR", str(tmp_path))  # without ComfyUI, diffusers' model is replayed
+    words = ["bench", "pipelines", "projection", "--only", "720p, 2 x 3090", "--json", "--plot"]
+    assert main([*words, str(tmp_path / "plot.png")]) == 0
     printed = json.loads(capsys.readouterr().out)
-    assert "cores" in printed["hardware"] and printed["projection"]
+    assert "cores" in printed["hardware"] and 1 < printed["projection"][0]["speedup"] <= 2
     assert [row["contender"] for row in printed["rows"]] == ["alone", "workers"]
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
 
@@ -41,7 +44,7 @@ def test_bench_prints_json_with_the_hardware_and_draws_a_plot(rows, monkeypatch,
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        ("bench everything", "Use any of sampling"),
+        ("bench everything", "Use any of scale, sampling"),
         ("bench --repeats 0", "must be positive"),
         ("bench --plot missing/plot.png", "a folder that exists"),
     ],
@@ -49,6 +52,24 @@ def test_bench_prints_json_with_the_hardware_and_draws_a_plot(rows, monkeypatch,
 def test_bad_arguments_are_refused_before_anything_runs(words, message, capsys):
     assert main(words.split()) == 2
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("name", "only"),
+    [
+        pytest.param("scale", "first stage", marks=pytest.mark.comfyui),
+        pytest.param("sampling", "short", marks=pytest.mark.comfyui),
+        pytest.param("decode_stock", "small conv", marks=pytest.mark.comfyui),
+        pytest.param("released", "", marks=pytest.mark.comfyui),
+        ("pipelines", "short"),
+        ("decode_pipelines", "small conv"),
+        ("magi2", "refiner"),
+    ],
+)
+def test_each_benchmark_runs_and_its_contenders_agree(name, only):
+    rows = run_benchmark(name, Settings("cpu:2", repeats=1, only=only, tiny=True))
+    errors = [row.error for row in rows if row.error is not None]
+    assert errors and max(errors) <= (5e-2 if name == "released" else 1e-4)  # that one is in bfloat16
 
 
 def test_gpu_check_has_a_part_for_every_gpu_test():

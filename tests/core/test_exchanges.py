@@ -5,6 +5,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from splitreel.parallel.layout import Layout
 from splitreel.workers.caller.model_handle import ModelHandle
 
 SEEDED = settings(max_examples=40, derandomize=True, deadline=None, database=None)
@@ -46,7 +47,7 @@ def attention(workers):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_self_attention_equals_plain_attention(attention, layout):
+def test_self_attention_equals_plain_attention_with_any_shares(attention, layout):
     @SEEDED
     @given(TOKENS, HEADS, st.sampled_from(["full", "packed", "bias"]), st.integers(0, 2), st.booleans(), st.data())
     def check(tokens, heads, pattern, num_sinks, capped, data):
@@ -61,9 +62,12 @@ def test_self_attention_equals_plain_attention(attention, layout):
             bias = arguments["bias"] = torch.randn(1, 1, tokens - cut + 1, tokens)
             bias[..., : tokens // 2] = torch.finfo(torch.float32).min  # whole ranks' keys are hidden
             dense = torch.cat([bias[:, :, :1].expand(1, 1, cut, tokens), bias[:, :, 1:]], 2)
+        size = Layout.parse(layout).workers
+        shares = data.draw(st.lists(st.sampled_from([1, 1, 2, 7, 90]), min_size=size, max_size=size))
+        uneven = f"{layout} shares={':'.join(map(str, shares))}"
         kernel = data.draw(st.sampled_from(["auto", "torch", "chunked", "reference"]))
         results = attention(4, kernel).call(
-            "self_attention", {"layout": layout, "q": q, "k": k, "v": v, **arguments, **options}
+            "self_attention", {"layout": uneven, "q": q, "k": k, "v": v, **arguments, **options}
         )
         got = torch.cat(results[::2]) if "batch" in layout else results[0]
         torch.testing.assert_close(got, plain_attention(q, k, v, dense, **options), atol=1e-5, rtol=0)

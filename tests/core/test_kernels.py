@@ -5,7 +5,7 @@ import torch
 
 from splitreel.models.magi2.layers import rotate
 from splitreel.parallel.attention.chooser import Kernels
-from splitreel.parallel.attention.kernels import KERNELS, Chunked, Need, Reference, TorchFused
+from splitreel.parallel.attention.kernels import KERNELS, Chunked, Cudnn, FlashAttention, Need, Reference, TorchFused
 
 CPU = torch.device("cpu")
 
@@ -50,6 +50,36 @@ def test_a_kernel_that_fails_its_check_is_passed_over_and_says_so():
 def test_an_override_that_cannot_run_is_refused():
     with pytest.raises(ValueError, match=r"flash2 cannot run here: it needs a GPU. Set kernel to auto"):
         Kernels("flash2").choose(Need(CPU, torch.float32, 16))
+
+
+def flash_3(build):
+    def result(q, k, v, softcap=0.0):
+        out, lse = Reference()(q, k, v, None, True, softcap)
+        return out, lse.transpose(1, 2)
+
+    def on_request(q, k, v, softcap=0.0, return_attn_probs=False):
+        return result(q, k, v, softcap) if return_attn_probs else result(q, k, v, softcap)[0]
+
+    return {"always": result, "on request": on_request, "never": lambda q, k, v, softcap=0.0: result(q, k, v)[0]}[build]
+
+
+@pytest.mark.parametrize("build", ["always", "on request", "never"])
+def test_every_build_of_flash_attention_3_serves_what_it_can(build):
+    kernel = FlashAttention("flash3", "flash_attn_interface", "return_attn_probs", range(9, 10))
+    kernel._function = lambda: flash_3(build)
+    q, k, v = torch.randn(3, 1, 9, 2, 16)
+    refusal = kernel._why_no_lse(Need(CPU, torch.float32, 16, lse=True))
+    assert refusal == ("this build gives no log-sum-exp" if build == "never" else None)
+    for lse in {False, refusal is None}:
+        torch.testing.assert_close(kernel(q, k, v, None, lse, 0.0), Reference()(q, k, v, None, lse, 0.0))
+
+
+def test_cudnn_gives_its_sums_in_our_order(monkeypatch):
+    """Shapes only, from torch's own description of the operator. The values are checked on a GPU, above."""
+    monkeypatch.setattr("splitreel.parallel.attention.kernels._cudnn_takes", lambda *_: True)
+    q, k = (torch.empty(2, n, heads, 64, dtype=torch.bfloat16, device="meta") for n, heads in [(131, 6), (257, 2)])
+    out, lse = Cudnn()(q, k, k, None, True, 0.0)
+    assert (out.shape, lse.shape, lse.dtype) == (q.shape, (2, 131, 6), torch.float32)
 
 
 @pytest.mark.parametrize("interleaved", [False, True])

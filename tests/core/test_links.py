@@ -6,11 +6,12 @@ from contextlib import closing
 import pytest
 import torch
 
+from splitreel.benchmarks.allocator import CountingAllocator
 from splitreel.parallel.group import Group
 from splitreel.workers.caller.errors import WorkerError
 from splitreel.workers.caller.model_handle import ModelHandle
 from support import rigs
-from support.allocator import CountingAllocator, LaggingLink
+from support.lagging_link import LaggingLink
 
 TRANSFERS = "tests.core.runners:Transfers"
 

@@ -1,29 +1,28 @@
 """The choice of layouts."""
 
+import math
 from dataclasses import replace
 
 import pytest
 
-from splitreel.benchmarks import projection
 from splitreel.models.costs import ltx_workload
 from splitreel.parallel.layout import LAYOUT_NAMES, Layout
-from splitreel.parallel.planner import Topology, choose_layout
+from splitreel.parallel.planner import choose_layout
+from splitreel.parallel.topology import Topology
 
 SIZES = {"heads": 8, "head_dim": 16, "blocks": 2, "text_tokens": 128, "audio_width": 64, "audio_tokens": 126}
 LONG, SHORT = (ltx_workload(1, tokens, **SIZES, element_size=4) for tokens in (12288, 32))
-FAST = Topology(5e10, 2e9, 1e-4, ("main",) * 2)
+FAST = Topology(5e10, 2e9, 1e-4, ("main",) * 2, launch_seconds=1e-5)
 
 
 def auto(work, topology):
-    return choose_layout("auto", work, topology)[0]
+    return choose_layout("auto", work, topology).layout
 
 
 def test_a_long_call_gets_every_worker_and_a_short_one_only_one():
     assert auto(LONG, FAST).workers == 2
-    assert choose_layout("auto", SHORT, FAST) == (
-        Layout(),
-        "this call is too small to gain from more workers on this link",
-    )
+    choice = choose_layout("auto", SHORT, replace(FAST, latency=1.5e-3))  # as under gloo
+    assert (choice.layout, choice.why) == (Layout(), "this call is too small to gain from more workers on this link")
 
 
 def test_the_slower_the_link_the_less_is_sent():
@@ -45,7 +44,7 @@ def test_ulysses_stays_inside_a_host():
 @pytest.mark.parametrize("wish", LAYOUT_NAMES)
 @pytest.mark.parametrize("workers", [1, 2, 3, 8])
 def test_a_named_layout_runs_on_any_number_of_workers(wish, workers):
-    layout, _ = choose_layout(wish, LONG, replace(FAST, hosts=("main",) * workers))
+    layout = choose_layout(wish, LONG, replace(FAST, hosts=("main",) * workers)).layout
     assert layout.workers == (1 if wish == "single" else workers) and layout.batch == 1
 
 
@@ -54,11 +53,39 @@ def test_exact_degrees_for_other_hardware_are_refused():
         choose_layout("ring=2 ulysses=4", LONG, FAST)
 
 
-def test_the_projection_is_labelled_and_claims_no_more_than_the_gpus_could_give():
-    rows = projection.project()
-    assert {(row.link, row.gpus) for row in rows} == {(link, n) for link in ("PCIe", "NVLink") for n in (2, 4, 8)}
-    assert all(1 < row.speedup <= row.gpus for row in rows)
-    assert projection.as_text(rows).startswith("PROJECTION")
+@pytest.mark.parametrize("wish", LAYOUT_NAMES[1:4])
+def test_no_measurement_changes_a_named_layout(wish):
+    four = replace(FAST, hosts=("main",) * 4)
+    machines = [four, replace(four, bandwidth=1e5), four.slowed([1, 3, 1, 2]), replace(four, latency=0.1)]
+    assert len({choose_layout(wish, LONG, machine).layout for machine in machines}) == 1
+
+
+@pytest.mark.parametrize("slow", [0, 1])
+def test_a_slower_worker_gets_less_and_a_hopeless_one_is_left_out_by_name(slow):
+    shares = auto(LONG, FAST.slowed([1 + (rank == slow) for rank in (0, 1)])).shares
+    assert 0.28 < shares[slow] / sum(shares) < 0.38
+    choice = choose_layout("auto", LONG, FAST.slowed([50 if rank == slow else 1 for rank in (0, 1)]))
+    assert choice.layout.ranks == [1 - slow] and choice.why.startswith(f"rank {slow} runs at 2% of the fastest")
+
+
+def test_a_worker_with_little_memory_gets_a_share_that_fits():
+    def fetch_seconds(layout):
+        is_too_much = any(layout.for_rank(rank).held_tokens(100) > (90, 30)[rank] for rank in layout.ranks)
+        return math.inf if is_too_much else 0.0
+
+    choice = choose_layout("auto", LONG, FAST, fetch_seconds, rooms=[90, 30])
+    assert choice.layout.workers == 2 and fetch_seconds(choice.layout) == 0
+
+
+def test_splitting_is_given_up_once_its_steps_have_proved_no_faster():
+    choice = choose_layout("auto", LONG, FAST, overrun=2.1)
+    assert choice.layout == Layout() and "were measured" in choice.why
+
+
+def test_a_link_that_hides_nothing_and_slow_launches_both_count():
+    slow_link = replace(FAST, bandwidth=3e6)
+    assert auto(LONG, slow_link).workers == 2 and auto(LONG, replace(slow_link, overlaps=False)).workers == 1
+    assert auto(LONG, replace(FAST, launch_seconds=0.1, queues=True)).workers == 1
 
 
 def test_a_fast_kernel_without_log_sum_exp_keeps_ulysses():

@@ -7,8 +7,8 @@ from torch import nn
 
 from splitreel.models.adapter import ModelAdapter
 from splitreel.parallel.attention.split import SplitAttention
+from splitreel.parallel.estimate import Workload
 from splitreel.parallel.group import take
-from splitreel.parallel.planner import Workload
 from splitreel.parallel.weights.inventory import ModelWeights
 
 ADAPTER = "tests.core.toy:ToyAdapter"
@@ -46,7 +46,10 @@ class Toy(nn.Module):
 
 
 class ToyAdapter(ModelAdapter):
-    """Inputs are `x` [batch, tokens, WIDTH] and, to leave time for a cancel, a `pause` in each attention."""
+    """Inputs are `x` [batch, tokens, WIDTH] and, to leave time for a cancel, a `pause` in each attention.
+
+    With `costs`, each rank takes so many seconds for each of its tokens, as a device of that speed would.
+    """
 
     def __init__(self, ctx, source):
         self.model = Toy()
@@ -62,6 +65,9 @@ class ToyAdapter(ModelAdapter):
     def run_shard(self, ctx, inputs, mesh):
         x = inputs["x"].to(ctx.device)
         attention, samples = SplitAttention(mesh, x.shape[1], ctx.kernels), mesh.samples(len(x))
+
+        if "costs" in inputs:
+            time.sleep(inputs["costs"][ctx.group.rank] * len(samples) * len(attention.own))
 
         def attend(q, k, v):
             if "pause" in inputs:

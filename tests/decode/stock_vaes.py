@@ -14,8 +14,10 @@ from decode.peaks import peak_of_tensors
 
 from splitreel.benchmarks import ltx_files
 from splitreel.models.comfyui import vae_plan
+from splitreel.models.decode import driver
 from splitreel.models.decode.fallback import OVERLAP, plan_tiles
 from splitreel.nodes.vae_proxy import launch_vae
+from splitreel.parallel.decode.schedule import Schedule
 from splitreel.parallel.hooks import replaced
 from splitreel.workers.caller.config import ParallelConfig
 from splitreel.workers.caller.model_handle import ModelHandle
@@ -95,6 +97,20 @@ def compare(name, shape, counts, tiling=None, dtype="float32", **strain):
         rounding = difference(expected, decode(load(name), samples.to(vae.vae_dtype), tiling)[0])["relative"]
         results = [result | {"rounding": rounding} for result in results]
     return results
+
+
+def with_uneven_shares(name, shape):
+    """The errors of seamless decodes on workers that are said to have these speeds."""
+    vae, samples, errors = load(name), latent(shape), []
+    expected, _ = decode(vae, samples)
+    for speeds in [(1, 0.4), (0.01, 1), (0.3, 1, 0.6), (1, 0.2, 0.5, 0.1)]:
+
+        def schedule(layers, tiles, count, speeds=speeds):
+            return Schedule.shared(layers, tiles, count, speeds)
+
+        with replaced(driver, "all_workers", schedule):
+            errors.append(difference(decode(launched(vae, len(speeds)), samples)[0], expected)["absolute"])
+    return errors
 
 
 def memory_share(name, shape):

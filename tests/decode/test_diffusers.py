@@ -11,7 +11,7 @@ from splitreel.models.diffusers_ltx.decode import decode_on_workers
 from splitreel.models.diffusers_ltx.vae import use_neighbourhood_kernel
 from splitreel.parallel.decode.halo import DoesNotFit
 from splitreel.parallel.files import file_ref
-from splitreel.parallel.planner import Topology
+from splitreel.parallel.topology import Topology
 from splitreel.workers.caller.model_handle import ModelHandle
 from support.tiny_pipelines import LATENT_CHANNELS, build_diffusion_decoder, build_vae
 

@@ -1,4 +1,4 @@
-"""Decoding on real GPUs. One is enough for most: two workers then share it, over staged gloo."""
+"""Decoding on real GPUs. One is enough for most: two workers then share it, through shared memory."""
 
 import pytest
 import torch

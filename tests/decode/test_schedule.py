@@ -10,7 +10,7 @@ from splitreel.models.decode.driver import Tile, plan_for
 from splitreel.models.diffusers_ltx.vae import EARLY, Decoder, layers_of
 from splitreel.parallel.decode.schedule import Extent, Footprint, Schedule, fastest, worth_gathering
 from splitreel.parallel.group import Group
-from splitreel.parallel.planner import Topology
+from splitreel.parallel.topology import Topology
 from splitreel.workers.worker.context import WorkerContext
 
 PCIE = Topology(1e14, 1e10, 5e-5, ("a",) * 8)
@@ -39,6 +39,12 @@ def test_a_video_is_shared_by_all_and_many_tiles_are_dealt_out(decoder):
     assert choice(decoder, [VIDEO], PCIE) == (8, True)
     assert choice(decoder, [TILE] * 24, PCIE) == (8, False)
     assert choice(decoder, [VIDEO] * 2, PCIE) == (8, True)
+
+
+def test_a_worker_at_half_speed_gets_a_third_of_the_tiles_or_of_the_picture(decoder):
+    unequal = dataclasses.replace(PCIE, hosts=("a",) * 2).slowed([1, 2])
+    dealt, shared = (fastest(layers_of(decoder), each, FOOTPRINT, unequal, 80e9) for each in ([TILE] * 24, [VIDEO]))
+    assert dealt.owners.count(1) == 8 and shared.shares[0].owned(1, 0).area == 16 * 24 / 3
 
 
 def test_a_small_picture_stays_on_one_worker(decoder):

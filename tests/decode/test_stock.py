@@ -36,6 +36,11 @@ def test_plain_decode_is_seamless_at_odd_sizes(same, name):
     assert [note.split(",")[0] for note in notes] == ["whole", "seamless", "seamless", "seamless"]
 
 
+@pytest.mark.parametrize("name", ["2.3", "2.5-video-vae"])
+def test_shares_of_any_proportion_are_seamless(call, name):
+    assert max(call("with_uneven_shares", name=name, shape=[1, 1, 5, 7])) <= 1e-4
+
+
 @pytest.mark.parametrize("name", ["video", "2.3", "2.5-video-vae"])
 def test_plain_decode_of_one_frame(same, name):
     assert all(note.startswith("seamless") for note in same(name, [1, 1, 5, 3], EVERYONE[1:]))

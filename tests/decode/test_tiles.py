@@ -30,7 +30,7 @@ class Numbers(ModelRunner):
             )
 
         self.computed = 0
-        run_tiles(ctx, costs, compute)
+        run_tiles(ctx, assign(costs, ctx.group.size), compute)
 
     def count(self, ctx):
         return self.computed

@@ -11,7 +11,7 @@ import psutil
 import pytest
 import torch
 
-from splitreel.parallel.links import NCCL_WITHOUT_P2P, open_links
+from splitreel.parallel.links import NCCL_WITHOUT_P2P, SHARED, open_links
 from splitreel.workers.caller import pool as pool_module
 from splitreel.workers.caller import rendezvous
 from splitreel.workers.caller.config import DeviceSet
@@ -92,8 +92,8 @@ def nccl(monkeypatch):
     """An executor whose pools do not really start: each try of a backend does what `outcomes` says. All is recorded."""
     executor, outcomes, tries = Executor(DeviceSet(parse_devices("0,1", 2))), {}, []
 
-    def join(pool, backend):
-        pool.backend = backend
+    def join(pool, backends):
+        backend = pool.backend = backends[0]
         tries.append(backend)
         if outcomes.get(backend) == "stopped":
             executor.stop()
@@ -112,13 +112,17 @@ def nccl(monkeypatch):
 
 @pytest.mark.parametrize(
     ("broken", "remedy"),
-    [(["nccl"], "it runs with NCCL_P2P_DISABLE=1"), (["nccl", NCCL_WITHOUT_P2P], "data goes through host memory")],
+    [
+        (["nccl"], "it runs with NCCL_P2P_DISABLE=1"),
+        (["nccl", NCCL_WITHOUT_P2P], "data goes through host memory"),
+        (["nccl", NCCL_WITHOUT_P2P, SHARED], "data goes through host memory"),
+    ],
 )
 def test_nccl_is_tried_without_p2p_before_it_is_given_up(nccl, broken, remedy):
     executor, outcomes, tries = nccl
     outcomes.update(dict.fromkeys(broken, "hangs"))
     executor.ready_pool()
-    assert tries == ["nccl", NCCL_WITHOUT_P2P, "gloo"][: len(broken) + 1]
+    assert tries == ["nccl", NCCL_WITHOUT_P2P, SHARED, "gloo"][: len(broken) + 1]
     assert f"NCCL failed its start-up check, so {remedy}" in executor.notes["backend"]
     executor.stop()
     assert executor.ready_pool().backend == tries[-2] == tries[-1]

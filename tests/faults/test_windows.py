@@ -71,6 +71,12 @@ def test_a_torch_without_gloos_transport_gets_one_worker_and_a_notice(monkeypatc
     assert ParallelConfig("cpu:1").notice() is None
 
 
+def test_gpus_need_no_gloo_to_link(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(links, "why_unlinkable", lambda: "torch lacks gloo's transport")
+    assert (ParallelConfig("auto").device_set().size, ParallelConfig("auto").notice()) == (2, None)
+
+
 def test_one_worker_runs_without_torch_distributed(tmp_path, monkeypatch):
     (tmp_path / "sitecustomize.py").write_text(WITHOUT_DISTRIBUTED)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")

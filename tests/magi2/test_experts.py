@@ -7,7 +7,7 @@ import torch
 
 from splitreel.models.magi2.activation import choose_activation, plain_activation
 from splitreel.models.magi2.config import PreviewConfig
-from splitreel.models.magi2.experts import Experts, heads_of, is_expert_weight, share_experts
+from splitreel.models.magi2.experts import Experts, heads_of, is_expert_weight, share_experts, share_experts_by_speed
 from splitreel.models.magi2.preview import ExpertMlp
 from support.magi2_dry import Meter
 
@@ -47,7 +47,9 @@ def test_released_expert_bytes_are_within_five_percent_of_an_even_share(ranks):
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 2e-2)])
 @pytest.mark.parametrize("ranks", [1, 4, 31])
-def test_the_shares_add_up_to_a_loop_over_experts(ranks, dtype, tolerance, device):
+@pytest.mark.parametrize("grouped", [False, True], ids=["batched", "grouped"])
+def test_the_shares_add_up_to_a_loop_over_experts(ranks, dtype, tolerance, device, grouped, monkeypatch):
+    monkeypatch.setattr("splitreel.models.magi2.experts.has_grouped_kernel", lambda device: grouped)
     whole, vectors = random_experts(SMALL, dtype)
     routes = whole.route(vectors)
     total = torch.zeros(vectors.shape)
@@ -63,15 +65,40 @@ def test_the_shares_add_up_to_a_loop_over_experts(ranks, dtype, tolerance, devic
     assert (total - expected).norm() <= tolerance * expected.norm()
 
 
-def test_operator_calls_do_not_depend_on_the_number_of_experts():
-    calls = []
-    for count in (4, 256):
-        experts, vectors = random_experts(replace(SMALL, experts_per_head=count))
-        with Meter() as meter:
-            experts(0, vectors[:, 0], experts.route(vectors)[:, 0])
-        calls.append(meter.calls)
-    assert calls[0] == calls[1]
-    assert calls[0]["_grouped_mm"] == 3 and "_local_scalar_dense" not in calls[0]
+def launches(config, tokens):
+    experts, _ = random_experts(config)
+    vectors = torch.randn(tokens, config.num_expert_heads, config.expert_head_dim)
+    routes = experts.route(vectors)
+    with Meter() as meter:
+        experts(0, vectors[:, 0], routes[:, 0])
+    return meter.calls
+
+
+def test_a_grouped_kernel_takes_the_same_calls_for_any_number_of_experts(monkeypatch):
+    monkeypatch.setattr("splitreel.models.magi2.experts.has_grouped_kernel", lambda device: True)
+    few, many = (launches(replace(SMALL, experts_per_head=count), 37) for count in (4, 256))
+    assert few == many and few["_grouped_mm"] == 3 and "_local_scalar_dense" not in few
+
+
+def test_without_one_a_layer_takes_a_tenth_of_the_products_of_a_loop():
+    """At the released number of heads and experts, with a router that is far less balanced than a trained one."""
+    config = replace(SMALL, width=192, num_expert_heads=12, experts_per_head=256, top_k=6)
+    calls = launches(config, 1000)
+    assert "_grouped_mm" not in calls and 0 < 12 * calls["bmm"] <= 3 * config.num_experts / 10
+
+
+@pytest.mark.parametrize(
+    ("speeds", "rooms", "counts"),
+    [
+        ([1, 1, 1], [1, 1, 1], [10, 10, 10]),
+        ([2, 1], [1, 1], [20, 10]),
+        ([2, 1], [0.5, 1], [15, 15]),
+        ([3, 2, 1], [0.2, 0.5, 1], [6, 15, 9]),
+        ([2, 1], [0.1, 0.3], [15, 15]),  # they must be streamed in any case
+    ],
+)
+def test_experts_follow_speed_as_far_as_memory_allows(speeds, rooms, counts):
+    assert [len(share) for share in share_experts_by_speed(SMALL, speeds, rooms)] == counts
 
 
 @pytest.mark.gpu

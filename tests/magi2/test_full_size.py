@@ -25,7 +25,7 @@ from splitreel.models.magi2.split import preview_samples, run_preview, run_refin
 from splitreel.models.magi2.turbo import TurboConfig, TurboDecoder
 from splitreel.parallel.attention.chooser import Kernels
 from splitreel.parallel.layout import Layout, Mesh
-from splitreel.parallel.planner import Topology
+from splitreel.parallel.topology import Topology
 from support.magi2_dry import Meter, lone_rank, step_cost
 
 META = torch.device("meta")
@@ -45,7 +45,8 @@ def assert_costs(meter, group, cost, footprint):
 
 
 @pytest.mark.parametrize("layout", [Layout(), Layout(ulysses=8), Layout(2, 2, 2)], ids=str)
-def test_a_540p_preview_step_costs_what_is_calculated(layout):
+def test_a_540p_preview_step_costs_what_is_calculated(layout, monkeypatch):
+    monkeypatch.setattr("splitreel.models.magi2.experts.has_grouped_kernel", lambda device: True)  # it reads no value
     config = replace(PreviewConfig(), num_layers=2, modal_layers=(0,), expert_layers=(1,))
     group = lone_rank(layout.workers, META)
     with META:

@@ -41,6 +41,8 @@ def collectives(handle):
         (3, "ulysses=3 chunks=2", {"ulysses_in", "ulysses_out"}),
         (4, "ring=2 ulysses=2", {"ring", "ulysses_in", "ulysses_out"}),
         (4, "batch=2 ring=2", {"ring"}),
+        (3, "ulysses=3 shares=50:15:35", {"ulysses_in", "ulysses_out"}),
+        (4, "batch=2 ring=2 shares=10:40:30:20", {"ring"}),
     ],
 )
 def test_layouts_are_exact_with_sinks_and_the_window(magi2, count, layout, exchanges):
@@ -49,6 +51,14 @@ def test_layouts_are_exact_with_sinks_and_the_window(magi2, count, layout, excha
     assert collectives(model.preview) - {"numbers"} == exchanges | {"experts_in", "experts_out"}
     check_vector(HANDOFF if "batch" in layout else WINDOW, model)
     assert collectives(model.refiner) - {"numbers"} == exchanges
+
+
+def test_a_faster_worker_holds_more_experts_and_the_result_stays(magi2, workers):
+    with rigs.rigged(workers(2), slowdowns=[3, 1]):
+        model = magi2(2, layout="auto")
+        check_vector(PAIR, model)
+        slow, fast = model.preview.call("resident_bytes")
+    assert slow < fast
 
 
 @pytest.mark.parametrize(("count", "layout"), [(5, "ulysses"), (5, "ring"), (4, "batch=2 ulysses=2")])

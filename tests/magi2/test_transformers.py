@@ -25,7 +25,8 @@ def model(request, folder, workers):
         parallel_config = (
             workers(2, weights=weights) if request.param == "cpu" else ParallelConfig(gpus, weights, "ulysses")
         )
-        return TransformerHandle(parallel_config, f"models.magi2.denoisers:{adapter}", file_ref(folder))
+        source = {"folder": file_ref(folder), "is_even": True} if adapter == "PreviewAdapter" else file_ref(folder)
+        return TransformerHandle(parallel_config, f"models.magi2.denoisers:{adapter}", source)
 
     build.in_bfloat16 = request.param == "gpu"
     return build

@@ -5,6 +5,7 @@ import pytest
 import torch
 from torch.overrides import TorchFunctionMode
 
+from splitreel.benchmarks.allocator import CountingAllocator
 from splitreel.models.diffusers_ltx import inputs
 from splitreel.models.diffusers_ltx.adapter import SplitTransformer
 from splitreel.parallel.attention.chooser import Kernels
@@ -13,7 +14,7 @@ from splitreel.parallel.attention.split import SplitAttention
 from splitreel.parallel.group import Group
 from splitreel.parallel.layout import Layout, Mesh
 from support import tiny_pipelines
-from support.allocator import CountingAllocator, LaggingLink
+from support.lagging_link import LaggingLink
 from support.magi2_dry import Meter, lone_rank
 
 BLOCKS, WIDTH, TOKENS = 2, 4096, 16 * 22 * 40

@@ -5,12 +5,13 @@ import functools
 import torch
 from comfy.ldm.modules.attention import attention_pytorch
 
+from splitreel.benchmarks.allocator import CountingAllocator
 from splitreel.models.comfyui import ltx, ltx_tiny
 from splitreel.parallel.attention.chooser import Kernels
 from splitreel.parallel.group import Group
 from splitreel.parallel.hooks import replaced
 from splitreel.parallel.layout import Layout, Mesh
-from support.allocator import CountingAllocator, LaggingLink
+from support.lagging_link import LaggingLink
 
 META = torch.device("meta")
 AS_ON_A_GPU = {"optimized_attention_override": lambda _, *args, **kwargs: attention_pytorch(*args, **kwargs)}
@@ -62,4 +63,4 @@ def count(family, size, kind, batch, layout):
             ltx.Ltx(network).forward(ltx.to_device(call, mesh.sequence.device))
         else:
             ltx.Ltx(network).run_shard(call, mesh, Kernels("torch", check=False))
-    return allocator.peak, ltx.Ltx(network).activation_bytes(call, layout)
+    return allocator.peak, ltx.Ltx(network).activation_bytes(call, layout.for_rank(0))

@@ -10,10 +10,11 @@ from torch.utils.flop_counter import FlopCounterMode
 from splitreel.models.comfyui import ltx_tiny
 from splitreel.models.comfyui.ltx import Ltx
 from splitreel.parallel.attention.chooser import Kernels
+from splitreel.parallel.estimate import estimate
 from splitreel.parallel.group import Group
 from splitreel.parallel.layout import Layout, Mesh
 from splitreel.parallel.links import DeviceLink
-from splitreel.parallel.planner import Topology, estimate
+from splitreel.parallel.topology import Topology
 
 CUDA = torch.device("cuda", 0)
 

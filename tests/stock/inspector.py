@@ -42,6 +42,10 @@ class Inspector(ModelRunner):
     def files_imported(self, ctx):
         return [str(getattr(module, "__dict__", {}).get("__file__")) for module in list(sys.modules.values())]
 
+    def most_texts_kept(self, ctx):
+        runners = [each for each in gc.get_objects() if issubclass(type(each), TransformerRunner)]
+        return max(len(runner.adapter._text_cache._entries) for runner in runners)
+
     def torch_settings(self, ctx):
         return torch.backends.cuda.matmul.allow_fp16_accumulation
 

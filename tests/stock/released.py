@@ -16,6 +16,8 @@ import torch
 from stock import calls
 from stock.activations import META, released_call
 
+from splitreel.benchmarks.allocator import CountingAllocator
+from splitreel.benchmarks.machines import MACHINES
 from splitreel.benchmarks.released_files import write_transformer
 from splitreel.models.comfyui import host, kernels, loras
 from splitreel.models.comfyui.loaders import mapping_model
@@ -32,7 +34,7 @@ from splitreel.workers.caller.config import ParallelConfig
 from splitreel.workers.caller.input_cache import InputCache
 from splitreel.workers.worker.context import WorkerContext
 from splitreel.workers.worker.model_cache import ModelCache
-from support.allocator import PROFILES, CountingAllocator, LaggingLink
+from support.lagging_link import LaggingLink
 
 
 @functools.cache
@@ -118,7 +120,7 @@ class Rank:
 @functools.cache
 def counted_activations(size, layout):
     """With every weight resident, the peak beyond them is the activations alone."""
-    rank = Rank(PROFILES["8 x H100"], 0, blocks=3)  # each block has the same peak
+    rank = Rank(MACHINES["8 x H100"], 0, blocks=3)  # each block has the same peak
     rank.ctx.layout = layout
     facts = rank.step(size)
     assert str(Layout.parse(layout) if layout != "single" else Layout()) == facts["layout"]
@@ -127,7 +129,7 @@ def counted_activations(size, layout):
 
 def usual_job(profile):
     """For each card of another size and each stage: what it moved in a step, against what did not fit."""
-    profile, reports = PROFILES[profile], []
+    profile, reports = MACHINES[profile], []
     for index in {size: index for index, size in reversed(list(enumerate(profile.cards)))}.values():
         rank = Rank(profile, index)
         for size in ("360p", "720p"):
@@ -142,7 +144,7 @@ def usual_job(profile):
 
 def without_fused_kernels(profile):
     """The bytes that each stage moves in a step, where comfy-kitchen computes int8 products in plain torch."""
-    rank = Rank(PROFILES[profile], 0, fused=False)
+    rank = Rank(MACHINES[profile], 0, fused=False)
     return [rank.step(size)["moved"] for size in ("360p", "720p")]
 
 
@@ -161,7 +163,7 @@ def lora(network, layers, seed, strength):
 
 def changes():
     """On a card that holds the whole model: the bytes sent and uploaded for each change, in order."""
-    rank, alive, report = Rank(PROFILES["2 x 5090"], 0), [], {}
+    rank, alive, report = Rank(MACHINES["2 x 5090"], 0), [], {}
 
     def step(name, *applied):
         merged = {key: entries for each in applied for key, entries in each.items()}

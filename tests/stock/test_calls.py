@@ -43,7 +43,16 @@ def test_loras_and_quantised_files_match_stock(comfy, name, lora, count):
 @pytest.mark.parametrize("name", ["video", "2.5"])
 @pytest.mark.parametrize(
     "layout",
-    ["ulysses=4 chunks=2", "ring=3 chunks=2", "ring=4 chunks=2 relay", "hybrid", "batch=2 ring=2 relay", "batch=2"],
+    [
+        "ulysses=4 chunks=2",
+        "ring=3 chunks=2",
+        "ring=4 chunks=2 relay",
+        "hybrid",
+        "batch=2 ring=2 relay",
+        "batch=2",
+        "ulysses=3 chunks=2 shares=0:60:30:10",
+        "ring=2 relay shares=20:0:80",
+    ],
 )
 def test_every_layout_matches_stock(comfy, name, layout):
     kinds = HARD_KINDS + ["stg", "ref_audio", "video_only", "i2v_audio_given"] * (name != "video")
@@ -156,6 +165,12 @@ def test_an_ltx_2_block_takes_three_collectives_and_sends_no_video_for_audio(com
         assert cost["bytes_sent"]["replicated"] == report["blocks"] * 3 * 13 * 8 * 9 * 4
         # And 10 of the 40 video tokens x Q, K and V x 2 of the 8 heads x 16 channels.
         assert cost["bytes_sent"]["ulysses_in"] == report["blocks"] * 3 * 10 * 3 * 2 * 16 * 4
+
+
+def test_where_a_model_allows_it_the_text_is_projected_once_and_again_when_it_changes(comfy):
+    report = comfy.call("stock.calls:with_other_texts", parallel_config=on(2))
+    assert_within(report["errors"], "absolute", 1e-4)
+    assert report["texts_kept"] == [2, 2]
 
 
 def test_an_ltx_video_block_takes_two_collectives(comfy):

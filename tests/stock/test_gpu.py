@@ -1,4 +1,4 @@
-"""Stock graphs on real GPUs. One is enough for most: two workers then share it, over staged gloo."""
+"""Stock graphs on real GPUs. One is enough for most: two workers then share it, through shared memory."""
 
 import pytest
 import torch

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from support.allocator import PROFILES
+from splitreel.benchmarks.machines import MACHINES
 from support.graphs import assert_next_prompt_is_right
 from support.processes import peak_private_bytes
 
@@ -14,9 +14,15 @@ pytestmark = pytest.mark.comfyui
 # One 4096 x 4096 layer in int8 with its scales, and a rank-8 LoRA for it; the model has 48 of each.
 LAYER, FACTORS, BLOCKS = 4096 * (4096 + 4), 2 * 4096 * 8 * 2, 48
 LAYOUTS = ["", "ulysses=2", "ulysses=8 chunks=4", "ring=2", "ring=2 relay", "ring=8 relay", "ring=2 ulysses=4"]
+UNEVEN = [
+    "ulysses=2 shares=70:30",
+    "ulysses=2 chunks=4 shares=13:87",
+    "ring=2 shares=30:70",
+    "ring=2 relay shares=70:30",
+]
 
 
-@pytest.mark.parametrize("profile", PROFILES)
+@pytest.mark.parametrize("profile", MACHINES)
 def test_the_usual_job_fits_and_moves_only_what_does_not(comfy, profile):
     """The allocator raises if the job does not fit."""
     reports = comfy.call("stock.released:usual_job", profile=profile)
@@ -39,6 +45,14 @@ def test_the_estimate_of_activations_is_never_below_their_peak_nor_a_quarter_abo
             "stock.activations:count", family=family, size="720p", kind=kind, batch=batch, layout=layout
         )
         assert peak <= estimate <= 1.25 * peak, layout
+
+
+@pytest.mark.parametrize("layout", UNEVEN)
+def test_the_estimate_holds_for_a_large_and_a_small_share(comfy, layout):
+    peak, estimate = comfy.call(
+        "stock.activations:count", family="2.5", size="720p", kind="text", batch=1, layout=layout
+    )
+    assert peak <= estimate
 
 
 def test_a_lora_change_and_a_shortage_move_only_their_own_bytes(comfy):

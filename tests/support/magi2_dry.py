@@ -10,8 +10,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from splitreel.models.magi2.costs import expert_bytes
+from splitreel.parallel.estimate import estimate
 from splitreel.parallel.group import Group
-from splitreel.parallel.planner import Topology, estimate
+from splitreel.parallel.topology import Topology
 
 
 class Meter(TorchDispatchMode):

@@ -9,6 +9,7 @@ import torch
 
 from splitreel.parallel import memory
 from splitreel.parallel.hooks import replaced
+from splitreel.parallel.timings import Paces
 from splitreel.workers.caller import executors
 from splitreel.workers.caller.model_handle import ModelHandle
 from splitreel.workers.worker.context import ModelRunner
@@ -65,8 +66,11 @@ def forced_copies():
 class Rig(ModelRunner):
     """Changes its worker until it is called again."""
 
-    def install(self, ctx, strict=False, copies=False, capacity=None, upload_rate=math.inf):
-        """`capacity` is the device's bytes, by rank; of those, only the models' weights count as taken."""
+    def install(self, ctx, strict=False, copies=False, capacity=None, upload_rate=math.inf, slowdowns=None):
+        """`capacity` is the device's bytes, by rank; of those, only the models' weights count as taken.
+
+        `slowdowns` make the profile say that ranks are so many times slower.
+        """
         _installed.close()
         worker = _worker_of(ctx)
         for name in ("link", "weights_link") if strict and ctx.group.link else ():
@@ -75,6 +79,8 @@ class Rig(ModelRunner):
             _installed.enter_context(forced_copies())
             topology = replace(ctx.topology, upload_rates=(upload_rate,) * ctx.group.size)
             _installed.enter_context(replaced(worker, "_topology", topology))
+        if slowdowns:
+            _installed.enter_context(replaced(worker, "_topology", worker._topology.slowed(slowdowns)))
         if capacity is not None:
             models = worker._models._runners
             _installed.enter_context(replaced(worker, "_sharers", 1))
@@ -96,6 +102,7 @@ def install(parallel_config, fresh=True, **options):
         with executors.turn_of(handle.executor):
             handle.executor.drop()
     handle.call("install", options)
+    handle.executor.pool.paces = Paces(handle.size)
 
 
 @contextmanager

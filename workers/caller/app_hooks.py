@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import os
+import threading
 from pathlib import Path
+
+BACKGROUND_THREAD = "splitreel-ahead"
 
 
 class AppHooks:
@@ -26,6 +29,11 @@ _current = AppHooks()
 
 def current_hooks() -> AppHooks:
     return _current
+
+
+def is_in_background() -> bool:
+    """Whether this thread works ahead of a job. It must then take neither the caller's memory nor its cancel."""
+    return threading.current_thread().name == BACKGROUND_THREAD
 
 
 def set_hooks(host: AppHooks) -> None:

@@ -55,7 +55,8 @@ class ParallelConfig:
     def device_set(self) -> DeviceSet:
         """The workers that `devices` asks for, or the first of them alone where torch cannot link them."""
         device_set = self._asked_for()
-        if device_set.size == 1 or (obstacle := links.why_unlinkable()) is None:
+        needs_gloo = device_set.cluster or not links.shares_memory(bool(device_set.gpus))
+        if device_set.size == 1 or not needs_gloo or (obstacle := links.why_unlinkable()) is None:
             return device_set
         if device_set.cluster:
             raise ValueError(f"This host cannot join a cluster: {obstacle}. Install another build of torch.")

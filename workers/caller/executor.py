@@ -6,10 +6,12 @@ import logging
 import threading
 import time
 from collections import Counter, deque
+from collections.abc import Sequence
 from typing import Any
 
-from ...parallel.links import usable_backends
-from ..protocol import Cost, Drop, Offload
+from ...parallel.links import NCCL_WITHOUT_P2P, SHARED, usable_backends, why_unlinkable
+from ..protocol import Cost, Drop, Offload, Profile
+from .app_hooks import is_in_background
 from .config import DeviceSet, ParallelConfig
 from .errors import WorkerError
 from .input_cache import InputCache
@@ -23,6 +25,8 @@ class Executor:
     def __init__(self, device_set: DeviceSet) -> None:
         self.device_set = device_set
         self.turn = threading.Lock()  # held for the length of a job
+        self.num_waiting = 0  # jobs that want `turn`, apart from work in the background
+        self.ahead: tuple[threading.Thread, Sequence[int]] | None = None  # such work, and the GPUs that it keeps off
         self.pool: Pool | None = None
         self.input_caches: dict[str, InputCache] = {}
         self.users: Counter[str] = Counter()  # live handles per runner; "" counts holds on the workers themselves
@@ -51,24 +55,33 @@ class Executor:
     def ready_pool(self) -> Pool:
         """The pool, started if need be, on the first backend that passes the start-up check. Hold `turn`."""
         if pool := self.live_pool:
+            if not (pool.has_true_profile or is_in_background()):
+                pool.learn_facts([Profile()])
+                pool.has_true_profile = True
             return pool
         self.input_caches.clear()
-        backends, cause = self._backends or usable_backends(), ""
+        backends, failed, cause = self._backends or usable_backends(), "", ""
         while True:
             self.starts += 1
             logger.info("Splitreel: starting %d worker(s) on %s", self.device_set.size, self.device_set)
             pool = self.pool = Pool(self.device_set, self.note, self.record_error)
+            pool.has_true_profile = not is_in_background()
             try:
-                pool.start(backends[0])
+                pool.start(backends)
                 break
             except WorkerError as error:
-                if pool.was_stopped or not pool.backend.startswith("nccl"):
+                if (
+                    pool.was_stopped
+                    or pool.backend not in backends[:-1]
+                    or (pool.backend == SHARED and why_unlinkable())
+                ):
                     raise
-                backends, cause = backends[1:], error.cause
+                failed = failed or ("shared memory" if pool.backend == SHARED else "NCCL")
+                backends, cause = backends[backends.index(pool.backend) + 1 :], error.cause
         if cause:
-            self._backends = backends
-            remedy = "data goes through host memory" if backends[0] == "gloo" else "it runs with NCCL_P2P_DISABLE=1"
-            self.note("backend", f"NCCL failed its start-up check, so {remedy} ({cause})")
+            self._backends, is_nccl = backends, pool.backend == NCCL_WITHOUT_P2P
+            remedy = "it runs with NCCL_P2P_DISABLE=1" if is_nccl else "data goes through host memory"
+            self.note("backend", f"{failed} failed its start-up check, so {remedy} ({cause})")
         return pool
 
     def note(self, topic: str, text: str) -> None:

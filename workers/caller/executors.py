@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from .app_hooks import current_hooks
+from .app_hooks import current_hooks, is_in_background
 from .config import DeviceSet, ParallelConfig
 from .executor import Executor
 
@@ -40,13 +40,27 @@ def all_executors() -> list[Executor]:
 @contextmanager
 def turn_of(executor: Executor) -> Iterator[None]:
     """Wait for the executor's present job, which has deadlines of its own, and keep others out."""
-    while not executor.turn.acquire(timeout=0.05):
-        current_hooks().check_interrupt()
+    is_job = not is_in_background()
+    executor.num_waiting += is_job
+    try:
+        if is_job:
+            finish_ahead(executor)
+        while not executor.turn.acquire(timeout=0.05):
+            current_hooks().check_interrupt()
+    finally:
+        executor.num_waiting -= is_job
     try:
         yield
     finally:
         executor.used_at = time.monotonic()
         executor.turn.release()
+
+
+def finish_ahead(executor: Executor, check: Callable[[], None] | None = None) -> None:
+    """Wait for the executor's work in the background, whose jobs have their deadlines."""
+    while executor.ahead and executor.ahead[0].is_alive():
+        executor.ahead[0].join(0.05)
+        (check or current_hooks().check_interrupt)()
 
 
 @contextmanager
@@ -79,6 +93,9 @@ def free_gpu(
     gpu: int, num_bytes: int | None, but: Executor | None = None, short: Callable[[], bool] = lambda: True
 ) -> None:
     """Ask idle workers on one of the caller's GPUs to make room there, as long as memory is `short`."""
+    for executor in all_executors():
+        if executor.ahead and gpu in executor.device_set.gpus and gpu not in executor.ahead[1] and short():
+            _cut_short(executor)
     for executor in _idle_executors():
         if executor is not but and gpu in executor.device_set.gpus and executor.live_pool and short():
             executor.offload(gpu, num_bytes)
@@ -86,6 +103,8 @@ def free_gpu(
 
 def release_models() -> None:
     """Release every model on idle workers. The workers stay, and reload what the next call needs."""
+    for executor in all_executors():
+        _cut_short(executor)
     for executor in _idle_executors():
         executor.drop()
 
@@ -98,6 +117,14 @@ def stop_workers() -> None:
 def status() -> list[dict[str, Any]]:
     """Plain data on every pool, the most recently used first. Never waits for a job."""
     return [executor.status() for executor in sorted(all_executors(), key=lambda executor: -executor.used_at)]
+
+
+def _cut_short(executor: Executor) -> None:
+    executor.num_waiting += 1
+    try:
+        finish_ahead(executor, lambda: None)
+    finally:
+        executor.num_waiting -= 1
 
 
 def _idle_executors() -> Iterator[Executor]:

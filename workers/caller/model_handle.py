@@ -13,7 +13,7 @@ from typing import Any
 from ...parallel.packet import Packet, map_leaves
 from ..protocol import Arguments, Call, Cost, OnPipe
 from . import executors
-from .app_hooks import current_hooks
+from .app_hooks import current_hooks, is_in_background
 from .config import ParallelConfig
 from .errors import WorkerError
 from .input_cache import InputCache
@@ -55,6 +55,11 @@ class ModelHandle:
     def size(self) -> int:
         return self.executor.device_set.size
 
+    @property
+    def is_loaded(self) -> bool:
+        pool = self.executor.live_pool
+        return pool is not None and self._key in pool.models
+
     def __deepcopy__(self, memo: dict[int, Any]) -> ModelHandle:
         return self
 
@@ -79,15 +84,17 @@ class ModelHandle:
             raise ValueError("Code cannot be sent to another host.")
         with executors.turn_of(executor):
             try:
-                self._make_room(working_bytes)
+                if not is_in_background():
+                    self._make_room(working_bytes)
                 executors.start(executor)
                 pool = executor.ready_pool()
                 loading = key not in pool.models
                 dropped = executor.unused(0) if loading else []
                 input_cache = executor.input_caches.get(key, InputCache()).copy()
                 wishes = parallel_config.weights, parallel_config.layout, parallel_config.kernel
+                measured = pool.paces.slowdowns, pool.last_timings
                 requests = [
-                    Call(key, self._factory, self._source, method, each, dropped, *wishes)
+                    Call(key, self._factory, self._source, method, each, dropped, *wishes, *measured)
                     for each in _by_rank(input_cache.prepare(arguments), self.size)
                 ]
                 pending = pool.submit(requests)
@@ -96,18 +103,21 @@ class ModelHandle:
                 executor.forget(dropped)
                 executor.input_caches[key] = input_cache
                 executor.loads += loading
-                executor.calls += 1
+                executor.calls += not is_in_background()
                 replies = yield from pool.follow(pending)
             except WorkerError as error:
+                if is_in_background():  # the job itself will meet the same error, and report it
+                    raise
                 executor.record_error(error)
                 if error.trace:
                     logger.error("Splitreel worker's traceback:\n%s", error.trace)
                 raise
-        if replies[0].kernels:
-            executor.note("kernel", " and ".join(replies[0].kernels))
+        if kernels := next((reply.kernels for reply in replies if not reply.idle), None):
+            executor.note("kernel", " and ".join(kernels))
         self.results = [reply.result for reply in replies]
         self.costs = [reply.cost for reply in replies]
-        executor.record_call(self.costs)
+        if not is_in_background():
+            executor.record_call(self.costs)
 
     def _make_room(self, working_bytes: int) -> None:
         """Workers keep what fits in the memory that they find free, so idle models must leave before they look."""

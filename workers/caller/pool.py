@@ -7,12 +7,16 @@ import socket
 import threading
 import time
 from collections.abc import Callable, Generator, Sequence
+from contextlib import nullcontext
 from datetime import timedelta
 from typing import Any
 
 import torch.distributed as dist
 
+from ...parallel.links import NCCL_WITHOUT_P2P, SHARED, shares_memory
 from ...parallel.packet import Packet
+from ...parallel.shared_link import new_region
+from ...parallel.timings import Paces, Timing
 from .. import protocol
 from ..protocol import Deadlines, Reply, Request
 from .app_hooks import current_hooks
@@ -39,8 +43,11 @@ class Pool:
         self.failure: WorkerError | None = None
         self.backend = ""  # known once all workers have reported
         self.ready = False
+        self.has_true_profile = True  # it was measured with nothing else running
         self.was_stopped = False  # on purpose, and not for a fault
         self.models: list[str] = []
+        self.paces = Paces(len(self.workers))
+        self.last_timings: list[Timing] = []  # of the last job, if it ended well
         self._call: PendingCall | None = None
         self._numbers = itertools.count()
         self._interruptible = True
@@ -52,15 +59,15 @@ class Pool:
         call = self._call
         return self.failure is None and (not self.ready or (call is not None and not call.finished))
 
-    def start(self, backend: str) -> None:
-        """`backend` is one of `usable_backends()`. It gives way to gloo unless every worker has a GPU of its own."""
+    def start(self, backends: Sequence[str]) -> None:
+        """On the first of `backends` that suits the workers' devices."""
         try:
             rendezvous(self.device_set, self.workers, self.deadlines, self._poll)
             for worker in self.workers:
                 worker.excuse_silence()
                 threading.Thread(target=self._read, args=(worker,), name="splitreel-read", daemon=True).start()
             threading.Thread(target=self._watch, name="splitreel-watch", daemon=True).start()
-            self._join(backend)
+            self._join(backends)
         except BaseException as error:
             self.end(error.copy() if isinstance(error, WorkerError) else None)
             raise
@@ -70,7 +77,7 @@ class Pool:
         """Send one request to every rank, or each its own, once a cancelled job has wound down."""
         while self._call is not None and not self._call.finished:
             self._wait(lambda: self._call is None or self._call.finished)
-        number = next(self._numbers)
+        number, self.last_timings = next(self._numbers), []
         packets = [Packet(protocol.Job(number, request)) for request in requests]
         with self._changed:
             if self.failure:
@@ -98,6 +105,8 @@ class Pool:
         replies = [call.replies[worker.rank] for worker in self.workers]
         with self._changed:
             self._call = None
+        self.last_timings = [reply.timing for reply in replies]
+        self.paces.observe(self.last_timings)
         return replies
 
     def execute(self, requests: Sequence[Request], interruptible: bool = True) -> list[Reply]:
@@ -135,21 +144,29 @@ class Pool:
         for worker in self.workers:
             worker.reap()
 
-    def _join(self, backend: str) -> None:
+    def _join(self, backends: Sequence[str]) -> None:
         address = self.device_set.cluster.address if self.device_set.cluster else "127.0.0.1"
         seats = [(worker.host, worker.device) for worker in self.workers]
+        hosts, on_gpus = [host for host, _ in seats], all(device.startswith("cuda") for _, device in seats)
         # NCCL refuses two ranks on one GPU. Further hosts have only now said which devices they use.
-        own_gpus = len(set(seats)) == len(seats) > 1 and all(device.startswith("cuda") for _, device in seats)
-        self.backend = backend if own_gpus else "gloo"
-        store = (address, self._open_store(address)) if len(seats) > 1 else None
-        hosts = [host for host, _ in seats]
-        joins = [
-            protocol.Join(
-                rank, hosts, self.backend, store, address if host == MAIN_HOST else None, seats.count(seats[rank])
-            )
-            for rank, host in enumerate(hosts)
-        ]
-        for worker, reply in zip(self.workers, self.execute(joins), strict=True):
+        possible = {"gloo"}
+        if on_gpus and len(set(seats)) == len(seats):
+            possible |= {"nccl", NCCL_WITHOUT_P2P}
+        if not self.device_set.cluster and shares_memory(on_gpus):
+            possible.add(SHARED)
+        self.backend = next(each for each in backends if each in possible) if len(seats) > 1 else "none"
+        store = None if self.backend in ("none", SHARED) else (address, self._open_store(address))
+        with new_region(len(seats)) if self.backend == SHARED else nullcontext("") as region:
+            joins = [
+                protocol.Join(
+                    rank, hosts, self.backend, store, region, address if host == MAIN_HOST else None, seats.count(seat)
+                )
+                for rank, (host, seat) in enumerate(zip(hosts, seats, strict=True))
+            ]
+            self.learn_facts(joins)
+
+    def learn_facts(self, requests: Sequence[protocol.Join | protocol.Profile]) -> None:
+        for worker, reply in zip(self.workers, self.execute(requests), strict=True):
             worker.facts = reply.result
 
     def _open_store(self, address: str) -> int:

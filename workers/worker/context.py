@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import importlib
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,8 @@ from ...parallel import memory
 from ...parallel.attention.chooser import Kernels
 from ...parallel.files import FileRef, locate
 from ...parallel.group import Group
-from ...parallel.planner import Topology
+from ...parallel.timings import Timing
+from ...parallel.topology import Topology
 
 _PACKAGE = __name__.rsplit(".", 3)[0]
 
@@ -73,6 +74,9 @@ class WorkerContext:
     note: Callable[[str, str], None] = lambda topic, text: None
     # Offload weights of this worker's other runners, the least recently used first, until so many bytes are free.
     make_room: Callable[[int], object] = lambda num_bytes: None
+    # Time the rest of this call, in which this rank is expected to compute for so many seconds. Shares follow these.
+    start_timing: Callable[[float], None] = lambda expected: None
+    last_timings: Sequence[Timing] = ()  # by rank, of the job before this one if that was timed
     idle: bool = False  # the layout left this rank out
 
     @classmethod

@@ -8,13 +8,12 @@ from __future__ import annotations
 import contextlib
 import logging
 import os
-import platform
 import queue
 import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from datetime import timedelta
 from typing import Any, NoReturn
@@ -27,9 +26,11 @@ from ...parallel.attention.chooser import Kernels
 from ...parallel.attention.kernels import Need
 from ...parallel.channel import Address, Channel, connect
 from ...parallel.group import Group
-from ...parallel.links import open_links
+from ...parallel.links import Link, open_links
 from ...parallel.packet import Packet, map_leaves
-from ...parallel.planner import Topology
+from ...parallel.shared_link import open_shared_links
+from ...parallel.timings import Timing
+from ...parallel.topology import Topology
 from .. import protocol
 from ..protocol import Deadlines
 from . import profile
@@ -69,6 +70,7 @@ class Worker:
         self._state: protocol.State = "starting"
         self._job_number = -1
         self._idle = False  # the present job has left this rank out
+        self._timed_from: Timing | None = None  # with the clock and the waits as they stood then
 
     def serve(self) -> NoReturn:
         threading.Thread(target=self._listen, name="splitreel-listen", daemon=True).start()
@@ -136,7 +138,7 @@ class Worker:
 
     def _answer(self, job: protocol.Job, token: CancelToken) -> Packet:
         self._token, self._job_number = token, job.number
-        self._state, self._idle = "busy", False
+        self._state, self._idle, self._timed_from = "busy", False, None
         self._group.traffic.reset()
         self._kernels_used.clear()
         start, failure = time.monotonic(), None
@@ -169,14 +171,27 @@ class Worker:
             peak_bytes=memory.peak_bytes(self._device) if self._topology else 0,
         )
         account = traffic.sent, traffic.received, self._models.missing_bytes(), list(self._kernels_used), cost
-        return Packet(protocol.Reply(self._job_number, result, failure, self._idle, *account))
+        timing = Timing()
+        if then := self._timed_from:
+            timing = Timing(then.expected, time.monotonic() - then.seconds, traffic.wait_seconds - then.waited)
+        return Packet(protocol.Reply(self._job_number, result, failure, self._idle, *account, timing))
+
+    def _start_timing(self, expected: float) -> None:
+        self._timed_from = Timing(expected, time.monotonic(), self._group.traffic.wait_seconds)
 
     def _run(self, request: protocol.Request) -> object:
         if isinstance(request, protocol.Join):
             return self._join(request)
+        if isinstance(request, protocol.Profile):
+            assert self._topology is not None
+            return self._profile(self._topology.hosts)
         if isinstance(request, protocol.Call):
             return self._call(request)
-        if isinstance(request, protocol.Drop):
+        if isinstance(request, protocol.Import):
+            self._state = "loading"
+            ctx = replace(WorkerContext.alone(self._device), roots=self._roots, host_settings=self._host_settings)
+            self._models.import_runner(ctx, request.factory, request.source)
+        elif isinstance(request, protocol.Drop):
             self._models.drop(request.keys)
         elif request.gpu is None or (self._roots is None and request.gpu == self._device.index):
             memory.give_back(self._device)  # what is only cached counts as free here, but not for other processes
@@ -189,21 +204,28 @@ class Worker:
         logging.basicConfig(level=logging.WARNING, format=f"[Splitreel rank {join.rank}] %(message)s", force=True)
         if device.type == "cuda":
             torch.cuda.set_device(device)
-        if join.store:
+        links: tuple[Link, Link] | None = None
+        if join.region:
+            links = open_shared_links(join.region, join.rank, size, device)
+        elif join.store:
             store = dist.TCPStore(*join.store, timeout=timedelta(seconds=Deadlines().start), use_libuv=False)
             address = join.address or self._channel.socket.getsockname()[0]
-            link, weights_link = open_links(join.backend, store, join.rank, size, address, device)
-            self._group = Group(link, range(size), join.rank, device, weights_link=weights_link)
+            links = open_links(join.backend, store, join.rank, size, address, device)
+        if links:
+            self._group = Group(links[0], range(size), join.rank, device, weights_link=links[1])
             profile.check_exchange(self._group)
             profile.check_exchange(self._group.for_weights())
-        self._topology = profile.measure(self._group, join.hosts)
+        return self._profile(join.hosts)
+
+    def _profile(self, hosts: Sequence[str]) -> protocol.WorkerFacts:
+        device, self._topology = self._device, profile.measure(self._group, hosts)
         dtype = torch.float16 if device.type == "cuda" else torch.float32
         return protocol.WorkerFacts(
             link=self._group.link.name if self._group.link else "none",
             topology=self._topology,
             host_links=profile.host_links(self._group, self._topology),
             kernel=self._chooser("auto").choose(Need(device, dtype, 128, lse=True))[1],
-            name=torch.cuda.get_device_name(device) if device.type == "cuda" else platform.machine(),
+            name=profile.device_name(device),
             total_memory=memory.total_bytes(device),
         )
 
@@ -215,7 +237,7 @@ class Worker:
             self._models.drop(call.drop)
         ctx = WorkerContext(
             self._group,
-            self._topology,
+            self._topology.slowed(call.slowdowns),
             self._chooser(call.kernel),
             call.weights,
             call.layout,
@@ -227,6 +249,8 @@ class Worker:
             emit=lambda value: self._channel.send(protocol.Piece(number, value)),
             note=lambda topic, text: self._channel.send(protocol.Note(topic, text)) if self._group.rank == 0 else None,
             make_room=lambda num_bytes: self._models.make_room(num_bytes * self._sharers, but=call.key),
+            start_timing=self._start_timing,
+            last_timings=call.last_timings,
         )
         if call.method.startswith("_"):
             raise ValueError(f"{call.method} is not a public method")

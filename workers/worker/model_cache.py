@@ -37,7 +37,7 @@ class ModelCache:
         )
 
     def get(self, key: str, ctx: WorkerContext, factory: str, source: Any) -> ModelRunner:
-        runner = self._runners.pop(key, None) or self._import(ctx, factory, source)(ctx, source)
+        runner = self._runners.pop(key, None) or self.import_runner(ctx, factory, source)(ctx, source)
         self._runners[key] = runner
         return runner
 
@@ -61,7 +61,7 @@ class ModelCache:
             self._kept.pop(key, None)
         memory.give_back(self._device)
 
-    def _import(self, ctx: WorkerContext, factory: str, source: Any) -> type[ModelRunner]:
+    def import_runner(self, ctx: WorkerContext, factory: str, source: Any) -> type[ModelRunner]:
         """Import a runner's class and its libraries, and hide those from the garbage collector.
 
         They hold half a million objects that never die, and every collection would walk through them all.

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
+import platform
 import time
+import zlib
 from collections.abc import Callable, Sequence
 
 import torch
@@ -11,7 +13,8 @@ import torch.nn.functional as F
 
 from ...parallel import memory
 from ...parallel.group import Group
-from ...parallel.planner import Topology
+from ...parallel.links import STAGED
+from ...parallel.topology import Topology
 
 _ENOUGH_SECONDS = 0.03
 _MOST_BYTES = 1 << 26
@@ -19,6 +22,7 @@ _MOST_BYTES = 1 << 26
 _IN_A_ROW = 4
 # What a collective costs beyond a bare message: its Python, and under gloo waking threads and waiting for a later rank.
 _NCCL_SECONDS, _GLOO_SECONDS = 1e-4, 1.5e-3
+_PYTHON_PER_LAUNCH = 2.5  # assumed: a model's modules, views and casts around each launch, against a bare one
 
 
 def check_exchange(group: Group) -> None:
@@ -34,14 +38,39 @@ def check_exchange(group: Group) -> None:
 
 
 def measure(group: Group, hosts: Sequence[str]) -> Topology:
-    """The same figures on every rank: the worst that any rank saw."""
+    """The same figures on every rank. Those of a link are the worst that any rank saw."""
     mine = hosts[group.rank]
     neighbours = [rank for rank, host in enumerate(hosts) if host == mine and rank != group.rank]
     strangers = [rank for rank, host in enumerate(hosts) if host != mine]
     inside = _link_speed(group, neighbours) if len(set(hosts)) < len(hosts) else (math.inf, 0.0)
     between = _link_speed(group, strangers) if strangers else (math.inf, 0.0)
-    flops, upload_rates = zip(*group.share_numbers(_flops(group.device), _upload_rate(group.device)), strict=True)
-    return Topology(min(flops), *inside, tuple(hosts), *between, upload_rates=upload_rates)
+    device, on_gpu = group.device, group.device.type == "cuda"
+    kind = zlib.crc32(f"{mine} {device_name(device)}".encode())
+    own = kind, _flops(device), _memory_rate(device), _upload_rate(device), _launch_seconds(device)
+    kinds, speeds, memory_rates, upload_rates, launches = zip(*group.share_numbers(*own), strict=True)
+    if on_gpu:
+        torch.cuda.empty_cache()
+
+    def best_of_its_kind(figures: Sequence[float]) -> tuple[float, ...]:
+        """So short a test cannot tell like devices apart. Finished steps do."""
+        return tuple(max(f for f, other in zip(figures, kinds, strict=True) if other == kind) for kind in kinds)
+
+    return Topology(
+        min(best_of_its_kind(speeds)),
+        *inside,
+        tuple(hosts),
+        *between,
+        upload_rates=upload_rates,
+        speeds=best_of_its_kind(speeds),
+        memory_rates=best_of_its_kind(memory_rates),
+        launch_seconds=max(launches),
+        queues=all(map(math.isfinite, upload_rates)),
+        overlaps=not (group.link and group.link.name == STAGED),
+    )
+
+
+def device_name(device: torch.device) -> str:
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else platform.machine()
 
 
 def host_links(group: Group, topology: Topology) -> dict[str, float]:
@@ -60,10 +89,26 @@ def host_links(group: Group, topology: Topology) -> dict[str, float]:
 
 
 def _flops(device: torch.device) -> float:
-    """Attention is most of a large call, so attention is what is timed."""
-    tokens, dtype = (8192, torch.float16) if device.type == "cuda" else (768, torch.float32)
-    q = torch.randn(1, 4, tokens, 64, device=device, dtype=dtype)
-    return 4 * q.numel() * tokens / _fastest(lambda: F.scaled_dot_product_attention(q, q, q), device, 4)
+    """Of matrix products and attention, three to one, as in a step of a released model."""
+    width, dtype = (4096, torch.float16) if device.type == "cuda" else (512, torch.float32)
+    x, weight = (torch.randn(1, rows, width, device=device, dtype=dtype) for rows in (width, 6 * width))
+    heads = x.unflatten(2, (-1, 128)).transpose(1, 2)
+
+    def work() -> None:
+        F.linear(x, weight[0])
+        F.scaled_dot_product_attention(heads, heads, heads)
+
+    return 16 * width**3 / _fastest(work, device, 4)
+
+
+def _memory_rate(device: torch.device) -> float:
+    data = torch.ones(_MOST_BYTES // (1 if device.type == "cuda" else 8), dtype=torch.float32, device=device)
+    return 2 * data.nbytes / _fastest(data.neg_, device, 3)
+
+
+def _launch_seconds(device: torch.device) -> float:
+    data = torch.ones(8, device=device)
+    return _PYTHON_PER_LAUNCH * _fastest(lambda: [data + 1 for _ in range(100)], device, 3) / 100
 
 
 def _upload_rate(device: torch.device) -> float:
@@ -94,7 +139,7 @@ def _link_speed(group: Group, peers: list[int]) -> tuple[float, float]:
     latency, size = seconds(64), 1 << 19
     while (elapsed := seconds(size)) < _ENOUGH_SECONDS and size < _MOST_BYTES >> (3 * (group.device.type == "cpu")):
         size *= 4
-    return size / elapsed, latency + (_NCCL_SECONDS if group.link and group.link.name == "nccl" else _GLOO_SECONDS)
+    return size / elapsed, latency + (_GLOO_SECONDS if group.link and "gloo" in group.link.name else _NCCL_SECONDS)
 
 
 def _fastest(work: Callable[[], object], device: torch.device, repeats: int) -> float:

@@ -1,0 +1,82 @@
+"""A text-to-video call of the released LTX-2.5 with one block, on the meta device, in ComfyUI's code or diffusers'."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..models.planning import CallCosts
+from ..parallel.attention.chooser import Kernels
+from ..parallel.attention.split import SplitAttention
+from ..parallel.layout import Mesh
+
+BLOCKS = 48
+SIZES = {"360p": (16, 11, 20), "720p": (16, 22, 40), "1080p": (16, 34, 60)}  # of the latent, for 121 frames
+_TEXT_TOKENS, _AUDIO_TOKENS = 1024, 126
+_empty = partial(torch.empty, dtype=torch.bfloat16, device="meta")
+
+
+@dataclass(frozen=True)
+class Subject:
+    block: nn.Module
+    costs: CallCosts  # of all blocks
+    run: Callable[[Mesh], object]
+
+
+def in_comfyui(size: str) -> Subject:
+    from comfy.ldm.modules.attention import attention_pytorch
+
+    from ..models.comfyui import ltx_tiny
+    from ..models.comfyui.ltx import Ltx
+
+    changes = ltx_tiny.FULL_SIZE | {"num_layers": 1, "connector_num_layers": 1}
+    model = Ltx(ltx_tiny.empty_transformer("2.5", torch.bfloat16, "meta", **changes).requires_grad_(False))
+    sigma, text = _empty(1, dtype=torch.float32), _empty(1, _TEXT_TOKENS, ltx_tiny.text_width(model.network))
+    call = {"x": [_empty(1, 128, *SIZES[size]), _empty(1, 8, _AUDIO_TOKENS, 16)], "context": text}
+    arguments: dict[str, Any] = call | {"timestep": sigma, "a_timestep": sigma, "attention_mask": None}
+    fused = {"optimized_attention_override": lambda _, *args, **kwargs: attention_pytorch(*args, **kwargs)}
+
+    def run(mesh: Mesh) -> object:
+        inputs = arguments | {"transformer_options": dict(fused)}
+        is_split = mesh.layout.workers > 1
+        return model.run_shard(inputs, mesh, Kernels("torch", check=False)) if is_split else model.forward(inputs)
+
+    work = replace(model.workload(arguments), blocks=BLOCKS)
+    return Subject(model.blocks[0], CallCosts(work, partial(model.activation_bytes, arguments)), run)
+
+
+def in_diffusers(size: str) -> Subject:
+    from ..models.diffusers_ltx import inputs
+
+    split, (frames, height, width) = _diffusers_model(), SIZES[size]
+    config, tokens, sigma = split.model.config, frames * height * width, _empty(1, dtype=torch.float32)
+    arguments: dict[str, Any] = {
+        "hidden_states": _empty(1, tokens, config.in_channels),
+        "audio_hidden_states": _empty(1, _AUDIO_TOKENS, config.audio_in_channels),
+        "encoder_hidden_states": _empty(1, _TEXT_TOKENS, config.cross_attention_dim),
+        "audio_encoder_hidden_states": _empty(1, _TEXT_TOKENS, config.audio_cross_attention_dim),
+        **dict.fromkeys(("timestep", "audio_timestep", "sigma"), sigma),
+        **{"num_frames": frames, "height": height, "width": width, "audio_num_frames": _AUDIO_TOKENS},
+    }
+    work = replace(inputs.workload(config, arguments), blocks=BLOCKS)
+    return Subject(
+        split.model.transformer_blocks[0],
+        CallCosts(work, partial(inputs.activation_bytes, config, arguments)),
+        lambda mesh: split(arguments, SplitAttention(mesh, tokens, Kernels("torch", check=False))),
+    )
+
+
+@functools.cache
+def _diffusers_model() -> Any:
+    from ..models.diffusers_ltx import tiny
+    from ..models.diffusers_ltx.adapter import SplitTransformer
+
+    with torch.device("meta"):
+        model = tiny.build_transformer(tiny.Size(heads=32, head_dim=128, layers=1))
+    return SplitTransformer(model.bfloat16().requires_grad_(False))

@@ -1,0 +1,116 @@
+"""What `auto` would do on ten machines, by replaying the released model's operations. Nothing here is measured."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+
+from ..models.comfyui import host
+from ..models.planning import plan_call
+from ..parallel.group import Group
+from ..parallel.layout import Layout, Mesh
+from ..parallel.memory import GPU_RESERVE_BYTES
+from ..parallel.weights.budget import Budget
+from . import full_size
+from .full_size import BLOCKS, SIZES, Subject
+from .harness import Settings
+from .machines import MACHINES, Machine
+from .replay import Player, replay
+from .report import table
+from .tape import Exchange, Tape
+
+_OUTSIDE_BLOCKS_BYTES = 900 * 10**6  # the embedders, which stay in 16 bits
+
+
+@dataclass(frozen=True)
+class Projection:
+    model: str
+    link: str  # the machine
+    gpus: int
+    speedup: float  # of auto, over the fastest card alone
+    bytes_sent: float  # per GPU and step
+    layout: str
+    seconds: float
+    estimate: float  # the planner's, in seconds
+    best_seconds: float  # of all layouts that were tried
+    best_layout: str
+
+
+def run(settings: Settings) -> list[Projection]:
+    """With ComfyUI's model where there is one, and otherwise with diffusers'."""
+    if installation := host.find_installation():
+        host.start(installation.root, torch.device("cpu"), {})
+    rows = []
+    for size in SIZES:
+        model = f"LTX-2.5 in int8 at {size}"
+        subject = full_size.in_comfyui(size) if installation else full_size.in_diffusers(size)
+        tape_of = functools.cache(functools.partial(record, subject))
+        for name, machine in MACHINES.items():
+            if settings.wants(f"{model}, {name}"):
+                rows.append(_project(model, name, machine, subject, tape_of))
+    return rows
+
+
+def record(subject: Subject, layout: Layout, rank: int) -> Tape:
+    tape = Tape()
+    mesh = Mesh.of(Group(tape, range(max(layout.ranks) + 1), rank, torch.device("meta")), layout)
+    assert mesh is not None
+    block = subject.block
+    with block.register_forward_pre_hook(tape.next_section), block.register_forward_hook(tape.next_section), tape:
+        subject.run(mesh)
+    return tape
+
+
+def as_text(rows: Sequence[Projection]) -> str:
+    lines = [["", "machine", "step s", "speed-up", "estimate/replay", "auto/best", "sent GB", "auto's layout"]]
+    for row in rows:
+        figures = row.seconds, row.speedup, row.estimate / row.seconds, row.seconds / row.best_seconds
+        lines.append([row.model, row.link, *(f"{x:.2f}" for x in figures), f"{row.bytes_sent / 1e9:.1f}", row.layout])
+    return f"PROJECTION of one step against the fastest card alone: a replay, not a measurement.\n{table(lines)}"
+
+
+def _project(
+    model: str, name: str, machine: Machine, subject: Subject, tape_of: Callable[[Layout, int], Tape]
+) -> Projection:
+    size, block_bytes = len(machine.cards), sum(weight.numel() for weight in subject.block.parameters())
+    blocks = BLOCKS * block_bytes
+    rooms = [machine.capacity(rank) - GPU_RESERVE_BYTES for rank in range(size)]
+
+    def seconds(layout: Layout) -> float:
+        players = []
+        for place, rank in enumerate(layout.ranks if size == 2 else layout.ranks[:1]):
+            tape = tape_of(replace(layout, shares=()) if layout.is_even else layout, 0 if layout.is_even else place)
+            missing = blocks + _OUTSIDE_BLOCKS_BYTES + tape.peak - rooms[rank]
+            if missing > blocks - 2 * block_bytes:
+                return math.inf
+            players.append(Player(rank, tape, max(missing, 0) / BLOCKS))
+        return replay(machine, players, BLOCKS)
+
+    whole, least = _OUTSIDE_BLOCKS_BYTES + blocks, _OUTSIDE_BLOCKS_BYTES + 2 * block_bytes
+    budgets = [Budget(room, whole, least, blocks, blocks, blocks, BLOCKS) for room in rooms]
+    choice = plan_call(subject.costs, budgets, machine.topology, "auto", "auto").choice
+    auto, times = choice.layout, {layout: seconds(layout) for layout in (*_layouts(machine), choice.layout)}
+    best = min(times, key=times.__getitem__)
+    alone = min(time for layout, time in times.items() if layout.workers == 1)
+    events = tape_of(replace(auto, shares=()) if auto.is_even else auto, 0).sections[1]
+    sent = BLOCKS * sum(event.sent for event in events if isinstance(event, Exchange))
+    figures = times[auto], choice.seconds, times[best]
+    return Projection(model, name, size, alone / times[auto], sent, str(auto), *figures, str(best))
+
+
+def _layouts(machine: Machine) -> Iterator[Layout]:
+    """A grid, drawn up without the planner."""
+    size, speeds = len(machine.cards), [card.teraflops for card in machine.cards]
+    yield from (Layout(shares=(0,) * rank + (1,)) for rank in range(2))
+    fair = 5 * round(20 * speeds[0] / sum(speeds))
+    cuts = [(first, 100 - first) for first in (fair - 5, fair, fair + 5)] if len(set(speeds)) > 1 else [()]
+    for used in (count for count in (2, 4, 6, 8) if count <= size):
+        for chunks in (1, 2, 4, 8) if size == 2 else (1, 2):
+            for shares in cuts:
+                yield Layout(ring=used, chunks=chunks, relay=True, shares=shares)
+                for ring in (count for count in (1, 2, 4, 8) if used % count == 0):
+                    yield Layout(ring=ring, ulysses=used // ring, chunks=chunks, shares=shares)

@@ -14,6 +14,8 @@ from .. import __version__
 COMMANDS = {
     "demo": "prove the set-up on a tiny random model, with no download",
     "generate": "make a video from a model's folder or Hugging Face id",
+    "check": "say whether all sampling and decoding in an API prompt goes through a launcher",
+    "convert": "add launchers to an API prompt, or mend those that it has",
     "doctor": "check devices, links, kernels and ComfyUI, and say how to fix what is wrong",
     "bench": "run the benchmarks",
     "worker": "serve a cluster from this host; torchrun starts it",

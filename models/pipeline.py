@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from ..parallel.files import FileRef
     from ..workers.caller.config import ParallelConfig
 
+UNSET = "Leave it out, or set it to 0 on a node,"  # a widget always has a value
+
 # Told (done, total) as work goes on. It may raise to cancel.
 Progress = Callable[[int, int], None]
 
@@ -49,7 +51,7 @@ class Settings:
         for name in ("width", "height", "frames", "frame_rate", "steps", "guidance", "audio_guidance"):
             value = getattr(self, name)
             if value is not None and not (math.isfinite(value) and value > 0):
-                raise ValueError(f"{name} is {value}, but must be above 0. Leave it out for the model's default.")
+                raise ValueError(f"{name} is {value}, but must be above 0. {UNSET} for the model's default.")
         if not 0 <= self.seed < 2**64:
             raise ValueError(f"seed is {self.seed}, but must be between 0 and {2**64 - 1}.")
 

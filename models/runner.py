@@ -29,7 +29,7 @@ logger = logging.getLogger("splitreel")
 
 _UNKNOWN = object()
 _SIZES_KEPT = 64
-_DRIFT = 1.08  # of a measured figure, at which a call is planned again
+_DRIFT = 1.05  # of a measured figure, at which a call is planned again
 
 _Call = tuple[Workload, int, str, str]  # its size, its activations, and the user's wishes
 

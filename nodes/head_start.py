@@ -21,9 +21,9 @@ def start_workers_of(prompt: dict[str, Any]) -> None:
     for node_id, node in prompt.items():
         devices, model = node["inputs"].get("devices"), node["inputs"].get("model")
         is_used = node["class_type"] == "SplitreelLauncher" and any(link[:1] == [node_id] for link in links)
-        if not (is_used and isinstance(devices, str) and isinstance(model, list)):
+        if not (is_used and isinstance(devices, str)):
             continue
-        is_pipeline = prompt[model[0]]["class_type"].startswith("SplitreelLoad")
+        is_pipeline = isinstance(model, list) and prompt[model[0]]["class_type"] == "SplitreelLoadPipeline"
         libraries = RUNNER, {"adapter": ADAPTER, "source": {"comfyui": host.describe()}}
         with contextlib.suppress(ValueError):  # the launcher says what is wrong with its devices
             executor = executors.executor_for(ParallelConfig(devices).device_set())

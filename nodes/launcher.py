@@ -12,6 +12,7 @@ from ..parallel.layout import LAYOUT_NAMES
 from ..parallel.weights.budget import WEIGHT_MODES
 from ..workers.caller.config import ParallelConfig
 from .fallback import FALLBACK_MODES, Fallback
+from .queueing import launcher_faults
 from .summary import watch_prompts
 
 _PIPELINE = io.Custom("SPLITREEL_PIPELINE")
@@ -32,11 +33,12 @@ class SplitreelLauncher(io.ComfyNode):
             description="Runs an LTX model, or a Splitreel pipeline, on all of your GPUs. The video stays the same.",
             search_aliases=["multi gpu", "multigpu", "parallel", "sequence parallel", "distributed", "workers", "ltx"],
             inputs=[
-                io.MatchType.Input("model", model, tooltip="An LTX model, or a Splitreel pipeline."),
+                io.MatchType.Input("model", model, optional=True, tooltip="An LTX model, or a Splitreel pipeline."),
                 io.Vae.Input("vae", optional=True, tooltip="The video VAE, to decode on the workers too."),
                 io.String.Input(
                     "devices",
                     default="auto",
+                    optional=True,
                     tooltip='"auto" for all GPUs, a list such as "0,2", "cpu:N" for N CPU workers, or "cluster:NAME".',
                 ),
                 choice(
@@ -68,6 +70,10 @@ class SplitreelLauncher(io.ComfyNode):
         )
 
     @classmethod
+    def validate_inputs(cls, devices: str | None = None) -> bool | str:
+        return " ".join(launcher_faults(cls.hidden.unique_id, devices)) or True
+
+    @classmethod
     def fingerprint_inputs(cls, devices: str | None = None, **_: Any) -> str:
         """An edited cluster file changes what the same text means."""
         try:
@@ -78,7 +84,7 @@ class SplitreelLauncher(io.ComfyNode):
     @classmethod
     def execute(
         cls,
-        model: Any,
+        model: Any = None,
         vae: Any = None,
         devices: str = "auto",
         weights: str = "auto",
@@ -94,7 +100,10 @@ class SplitreelLauncher(io.ComfyNode):
         except (ImportError, AttributeError) as error:  # imported late, so that the node exists to say so
             raise interface_changed(str(error)) from error
         policy = Fallback(fallback, cls.hidden.unique_id)
-        launched = model.on(parallel_config) if hasattr(model, "on") else launch_model(model, parallel_config, policy)
+        if model is None or hasattr(model, "on"):
+            launched = model and model.on(parallel_config)
+        else:
+            launched = launch_model(model, parallel_config, policy)
         if isinstance(launched, RemotePatcher):
             launched.link.load_ahead(launched)
         return io.NodeOutput(launched, None if vae is None else launch_vae(vae, parallel_config, policy))

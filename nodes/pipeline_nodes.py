@@ -15,11 +15,12 @@ import comfy.utils
 import folder_paths
 import torch
 from comfy_api.latest import io, ui
-from server import PromptServer
 
 from ..models.pipeline import DECODERS, Latents, Lora, Pipeline, Progress, Prompt, Settings, Video
 from ..models.pipeline_folders import find_pipelines, naming_missing_libraries, open_pipeline
 from ..parallel.files import FileRef, file_ref
+from .queueing import pipeline_folders_of
+from .summary import say
 
 CATEGORY = "Splitreel"
 PipelineSocket = io.Custom("SPLITREEL_PIPELINE")
@@ -195,7 +196,18 @@ class SplitreelDecode(io.ComfyNode):
                 ),
             ],
             outputs=_video_outputs(),
+            hidden=[io.Hidden.unique_id],
         )
+
+    @classmethod
+    def validate_inputs(cls, decoder: str | None = None) -> bool | str:
+        """Here, and not after all the sampling."""
+        if decoder not in (None, *DECODERS):
+            return f'There is no decoder "{decoder}". Use one of {", ".join(DECODERS)}.'
+        for name in pipeline_folders_of(cls.hidden.unique_id) if decoder == "diffusion" else ():
+            if (folder := _pipeline_folders().get(name)) and not (folder / "diffusion_decoder").is_dir():
+                return f'{name} has no "diffusion" decoder. Use auto or conv.'
+        return True
 
     @classmethod
     def execute(cls, pipeline: Pipeline, latents: Latents, decoder: str) -> io.NodeOutput:
@@ -237,10 +249,14 @@ class SplitreelSetupCheck(io.ComfyNode):
 
         scratch = Path(folder_paths.get_temp_directory())
         scratch.mkdir(parents=True, exist_ok=True)
-        report, video = check_setup(devices, _progress(), scratch)
+        try:
+            report, video = check_setup(devices, _progress(), scratch)
+        except (ValueError, RuntimeError) as error:
+            say(cls.hidden.unique_id, f"FAILED: {error}")
+            raise
+        say(cls.hidden.unique_id, str(report))
         if not report.passed:
             raise RuntimeError(str(report))
-        PromptServer.instance.send_progress_text(str(report), cls.hidden.unique_id)
         return io.NodeOutput(*_video_values(video), str(report), ui=ui.PreviewText(str(report)))
 
 
@@ -267,7 +283,7 @@ def _scale(name: str, most: float, tooltip: str) -> io.Input:
 
 
 def _size_inputs(rule: str) -> list[io.Input]:
-    return [_count(name, 8192, f"In pixels; {_DEFAULT}. {rule}", step=16) for name in ("width", "height")]
+    return [_count(name, 8192, f"In pixels; {_DEFAULT}. {rule}", step=32) for name in ("width", "height")]
 
 
 def _lora_inputs(tooltip: str) -> list[io.Input]:

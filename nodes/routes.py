@@ -1,17 +1,25 @@
-"""What feeds the panel: three routes and a websocket event. None of them takes any input, or waits on the loop."""
+"""What the browser asks for: routes and a websocket event. None of them waits on the loop."""
 
 from __future__ import annotations
 
 import asyncio
+import io
 import logging
 from collections.abc import Awaitable, Callable
+from dataclasses import asdict
 from typing import Any
 
 from aiohttp import web
 from server import PromptServer
 
+from ..prompts.findings import check
+from ..prompts.knowledge import LAUNCHER
+from ..prompts.reading import prompt_in, read_document
+from ..prompts.rewiring import rewire
 from ..workers.caller import executors
 from ..workers.caller.executor import Executor
+from .culprits import running_prompt
+from .queueing import devices_fault
 
 logger = logging.getLogger("splitreel")
 
@@ -29,7 +37,8 @@ def install() -> None:
     server = PromptServer.instance
     server.routes.get("/splitreel/status")(_answer_status)
     server.routes.post("/splitreel/free")(_doing(executors.release_models))
-    server.routes.post("/splitreel/stop")(_doing(executors.stop_workers))
+    server.routes.post("/splitreel/stop")(_doing(_stop))
+    server.routes.post("/splitreel/plan")(_answer_plan)
     _tasks.append(server.loop.create_task(_announce_changes(server)))
 
 
@@ -43,6 +52,36 @@ def _doing(action: Callable[[], None]) -> Callable[[web.Request], Awaitable[web.
         return await _answer_status(request)
 
     return handler
+
+
+def _stop() -> None:
+    """A prompt that is still on its way to the sampler must not start them again."""
+    for executor in executors.all_executors() if _is_running() else ():
+        executor.is_barred = True
+    executors.stop_workers()
+
+
+def _is_running() -> bool:
+    return any(node.get("class_type") == LAUNCHER for node in running_prompt().nodes.values())
+
+
+async def _answer_plan(request: web.Request) -> web.Response:
+    """Reads the prompt that it is sent, and changes nothing on the server."""
+    try:
+        return web.json_response(await asyncio.to_thread(_plan, await request.read()))
+    except ValueError as error:
+        return web.Response(status=400, text=str(error))
+
+
+def _plan(body: bytes) -> dict[str, Any]:
+    document = read_document(io.BytesIO(body))
+    prompt, fixed = prompt_in(document), document.get("fixed")
+    launchers = {node_id: node for node_id, node in prompt.items() if node.get("class_type") == LAUNCHER}
+    reset = [node_id for node_id, node in launchers.items() if devices_fault(node["inputs"].get("devices"))]
+    for node_id in reset:
+        launchers[node_id]["inputs"]["devices"] = "auto"
+    rewiring = rewire(prompt, fixed=fixed if isinstance(fixed, list) else ())
+    return asdict(rewiring) | {"reset": reset, "findings": [*map(asdict, check(prompt))], "prompt": prompt}
 
 
 async def _announce_changes(server: PromptServer) -> None:
@@ -59,7 +98,8 @@ async def _announce_changes(server: PromptServer) -> None:
 
 def _status(timeline_seconds: float) -> dict[str, Any]:
     latest_first = sorted(executors.all_executors(), key=lambda executor: -executor.used_at)
-    return {"pools": [_pool(executor, timeline_seconds) for executor in latest_first if executor.starts]}
+    pools = [_pool(executor, timeline_seconds) for executor in latest_first if executor.starts]
+    return {"pools": pools, "running": _is_running()}
 
 
 def _pool(executor: Executor, timeline_seconds: float) -> dict[str, Any]:

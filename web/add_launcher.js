@@ -1,80 +1,104 @@
-// The command that wires a launcher in after each LTX loader.
+// The command that wires launchers in. The server says where they go; this file only applies its answer.
 
 import { app } from "../../scripts/app.js";
 import { counted } from "./dom.js";
-import { linksFrom, nodeOf, placeBeside, splice } from "./graphs.js";
-import { LAUNCHER, planLaunchers } from "./launch_plan.js";
+import { allNodes, linksFrom, nodeOf, placeBeside, splice } from "./graphs.js";
+import { askPlan, LAUNCHER, tell } from "./plan.js";
 
 export const ADD_LAUNCHER_LABEL = "Splitreel: add launcher to this graph";
 
-const [MODEL_SLOT, VAE_SLOT] = [0, 1];
-const [ACTIVE, BYPASSED] = [0, 4];
+const ACTIVE = 0;
 
 export async function addLauncher() {
-  const { output: prompt } = await app.graphToPrompt();
-  const plan = planLaunchers(prompt, (type) => LiteGraph.registered_node_types[type]?.nodeData?.output ?? []);
-  const live = ([id, slot]) => ({ node: nodeOf(app.rootGraph, id), slot });
+  const launchers = allNodes(app.rootGraph).filter(({ node }) => node.comfyClass === LAUNCHER);
+  const prompt = await promptWith(launchers.map(({ node }) => node));
+  const fixed = launchers.filter(({ id, node }) => isFedIndirectly(node, prompt[id])).map(({ id }) => id);
+  const plan = await askPlan(prompt, fixed);
+  if (!plan) return;
 
-  // A subgraph that is used twice has its loader in the prompt twice.
-  const launches = new Map(
-    plan.launches.map(({ model, vaes }) => [live(model).node, { ...live(model), vaes: vaes.map(live) }]),
-  );
-  const launchedVaes = new Set();
-  let launchers;
+  let added, mended;
   app.canvas.emitBeforeChange();
   try {
-    launchers = [...launches.values()].map((launch) => wake(launch, launchedVaes) ?? insert(launch, launchedVaes));
+    ({ added, mended } = apply(plan));
   } finally {
     app.canvas.emitAfterChange();
   }
-  app.canvas.selectItems(launchers.filter(({ graph }) => graph === app.canvas.graph));
+  app.canvas.selectItems([...added, ...mended].filter(({ graph }) => graph === app.canvas.graph));
   app.canvas.setDirty(true, true);
 
-  for (const id of plan.foreign) {
-    const { title } = nodeOf(app.rootGraph, id);
-    tell("warn", `Workers cannot load a model with “${title}”. Use Load Checkpoint or Load Diffusion Model.`);
-  }
-  const vaeLoaders = new Set([...launches.values()].flatMap(({ vaes }) => vaes.map(({ node }) => node)));
-  for (const { title } of [...vaeLoaders].filter((node) => !launchedVaes.has(node))) {
-    tell("warn", `“${title}” decodes outside the workers. To change that, wire it through a launcher by hand.`);
-  }
-  if (launchers.length) {
-    tell("success", `Added ${counted(launchers.length, "launcher")}${whereAre(launchers)}.`);
-  } else if (Object.values(prompt).some((node) => node.class_type === LAUNCHER)) {
-    tell("info", "This graph has its launcher already.");
-  } else if (!plan.foreign.length) {
-    tell("info", "No LTX model is in use in this graph. Muted and bypassed nodes do not count.");
+  const warnings = plan.findings.filter(({ verdict }) => verdict !== "launched");
+  for (const { text } of warnings) tell("warn", text);
+  if (added.length) tell("success", `Added ${counted(added.length, "launcher")}${whereAre(added)}.`);
+  if (mended.length) tell("success", `Mended ${counted(mended.length, "launcher")}${whereAre(mended)}.`);
+  if (plan.reset.length) tell("info", "Its devices were not this machine's, and are now auto.");
+  if (added.length || mended.length || warnings.length) return;
+  if (plan.findings.length) tell("info", "All sampling and decoding in this graph has its launcher already.");
+  else tell("info", "No LTX model is in use in this graph. Muted and bypassed nodes do not count.");
+}
+
+/** The prompt as it would be with these nodes neither muted nor bypassed. */
+async function promptWith(nodes) {
+  const modes = new Map(nodes.map((node) => [node, node.mode]));
+  try {
+    for (const node of nodes) node.mode = ACTIVE;
+    return (await app.graphToPrompt()).output;
+  } finally {
+    for (const [node, mode] of modes) node.mode = mode;
   }
 }
 
-/** Switch a bypassed launcher back on, rather than adding a second. */
-function wake({ node, slot, vaes }, launchedVaes) {
-  const targets = linksFrom(node, slot).map((link) => node.graph.getNodeById(link.target_id));
-  const launcher = targets.find((target) => target?.comfyClass === LAUNCHER && target.mode === BYPASSED);
-  if (!launcher) return undefined;
-  launcher.mode = ACTIVE;
-  for (const vae of vaes) launchedVaes.add(vae.node); // its wiring is the user's own
-  return launcher;
+/** Through a Set and Get pair, a reroute node or a subgraph's edge, none of which the prompt shows. */
+function isFedIndirectly(launcher, inPrompt) {
+  return launcher.inputs.some(({ name }, slot) => {
+    const source = inPrompt?.inputs[name];
+    return Array.isArray(source) && launcher.getInputNode(slot) !== nodeOf(app.rootGraph, source[0]);
+  });
 }
 
-function insert({ node, slot, vaes }, launchedVaes) {
+function apply({ added, splices, in_use: inUse, reset }) {
+  const made = new Map();
+  const launcherOf = (id) => made.get(id) ?? nodeOf(app.rootGraph, id);
+  const isLauncher = (node) => node?.comfyClass === LAUNCHER;
+  const [mended, done] = [new Set(), new Map()];
+  for (const { source: [sourceId, sourceSlot], launcher: id, slot } of splices) {
+    const source = nodeOf(app.rootGraph, sourceId);
+    // A subgraph that is used twice has its loader in the prompt twice.
+    const output = source.outputs[sourceSlot];
+    if (done.has(output)) {
+      made.set(id, done.get(output));
+      continue;
+    }
+    if (id in added && !made.has(id)) made.set(id, create(added[id], source));
+    if (!(id in added)) mended.add(launcherOf(id));
+    const links = linksFrom(source, sourceSlot).filter((link) => !isLauncher(source.graph.getNodeById(link.target_id)));
+    splice(source, sourceSlot, links, launcherOf(id), slot);
+    done.set(output, launcherOf(id));
+  }
+  for (const launcher of inUse.map(launcherOf).filter(({ mode }) => mode !== ACTIVE)) {
+    launcher.mode = ACTIVE;
+    mended.add(launcher);
+  }
+  for (const launcher of reset.map(launcherOf)) {
+    setWidgets(launcher, { devices: "auto" });
+    mended.add(launcher);
+  }
+  const fresh = new Set(Object.keys(added).map(launcherOf));
+  return { added: [...fresh], mended: [...mended].filter((launcher) => !fresh.has(launcher)) };
+}
+
+function create(settings, beside) {
   const launcher = LiteGraph.createNode(LAUNCHER);
-  node.graph.add(launcher);
-  placeBeside(launcher, node);
-  splice(node, slot, launcher, MODEL_SLOT);
-  const vae = vaes.find((vae) => vae.node.graph === node.graph && !launchedVaes.has(vae.node));
-  if (vae) {
-    splice(vae.node, vae.slot, launcher, VAE_SLOT);
-    launchedVaes.add(vae.node);
-  }
+  beside.graph.add(launcher);
+  setWidgets(launcher, settings);
+  placeBeside(launcher, beside);
   return launcher;
+}
+
+function setWidgets(node, values) {
+  for (const widget of node.widgets.filter(({ name }) => name in values)) widget.value = values[widget.name];
 }
 
 function whereAre(launchers) {
   const subgraphs = new Set(launchers.map(({ graph }) => graph).filter((graph) => graph !== app.rootGraph));
   return subgraphs.size ? ` inside ${[...subgraphs].map(({ name }) => `“${name}”`).join(" and ")}` : "";
-}
-
-function tell(severity, detail) {
-  app.extensionManager.toast.add({ severity, summary: "Splitreel", detail, life: severity === "warn" ? 12000 : 6000 });
 }

@@ -9,14 +9,21 @@ export function nodeOf(root, id) {
   return rest.reduce((parent, part) => parent?.subgraph?.getNodeById(part), root.getNodeById(first));
 }
 
+/** Every node with its id in a prompt. One in a subgraph that is used twice comes twice. */
+export function allNodes(graph, prefix = "") {
+  return graph.nodes.flatMap((node) => {
+    const id = `${prefix}${node.id}`;
+    return [{ id, node }, ...(node.subgraph ? allNodes(node.subgraph, `${id}:`) : [])];
+  });
+}
+
 export function linksFrom(node, slot) {
   return (node.outputs[slot].links ?? []).map((id) => node.graph.getLink(id)).filter(Boolean);
 }
 
-/** Send an output through `through`, whose input and output `throughSlot` carry it. Reroute points stay. */
-export function splice(source, slot, through, throughSlot) {
+/** Send an output's `links` through `through`, whose input and output `throughSlot` carry it. Reroute points stay. */
+export function splice(source, slot, links, through, throughSlot) {
   const { graph } = source;
-  const links = linksFrom(source, slot);
   source.connect(slot, through, throughSlot);
   for (const link of links) {
     const { inputNode, subgraphOutput } = link.resolve(graph);
@@ -31,7 +38,8 @@ export function placeBeside(node, beside) {
   const { graph } = beside;
   const taken = [
     ...graph.nodes.filter((other) => other !== node).map(footprint),
-    ...graph.groups.map(({ pos, size }) => [pos[0], pos[1], size[0], title]),
+    // Of a group around `beside`, only the title is in the way. Muting or moving any other must not take `node` along.
+    ...graph.groups.map(({ pos, size }) => [...pos, size[0], holds(pos, size, beside.pos) ? title : size[1]]),
     ...[graph.inputNode, graph.outputNode].filter(Boolean).map(({ pos, size }) => [...pos, ...size]),
   ];
   const [width, height] = [node.size[0] + GAP, node.size[1] + GAP];
@@ -51,6 +59,10 @@ export function placeBeside(node, beside) {
       return;
     }
   }
+}
+
+function holds([left, top], [width, height], [x, y]) {
+  return x >= left && x < left + width && y >= top && y < top + height;
 }
 
 function footprint({ pos, size, flags }) {

@@ -11,6 +11,8 @@ export class Panel {
   #problem = "";
   #acting = false;
   #shown = false;
+  #running = false; // a prompt with a launcher
+  #dismissed = new Set(); // the times of errors
 
   constructor(addLauncher) {
     this.body = element("div", { class: "splitreel-body" });
@@ -32,7 +34,7 @@ export class Panel {
       this.body,
       element("footer", {}, this.free, this.stop),
     );
-    api.addEventListener("splitreel.status", ({ detail }) => this.#shown && this.#take(detail.pools));
+    api.addEventListener("splitreel.status", ({ detail }) => this.#shown && this.#take(detail));
     api.addEventListener("reconnected", () => this.#shown && this.#ask("status"));
     api.addEventListener("reconnecting", () => this.#fail("The connection to ComfyUI is lost."));
   }
@@ -57,9 +59,9 @@ export class Panel {
     try {
       const response = await api.fetchApi(`/splitreel/${route}`, options);
       if (!response.ok) throw new Error(`${response.status} ${response.statusText}`);
-      const { pools } = await response.json();
+      const status = await response.json();
       this.#pools = null; // a whole timeline has come
-      this.#take(pools);
+      this.#take(status);
     } catch (error) {
       this.#fail(`ComfyUI did not answer (${error.message}).`);
     }
@@ -74,12 +76,19 @@ export class Panel {
   }
 
   async #confirmStop() {
-    const question = { title: "Stop the workers?", message: "They are at work, so the present run will fail." };
-    const atWork = this.#pools.some(({ state }) => state === "busy" || state === "starting");
+    await this.#ask("status"); // the last event may be half a second old
+    const question = { title: "Stop the workers?", message: "The present run needs them, so it will fail." };
+    const atWork = this.#running || this.#pools?.some(({ state }) => state === "busy" || state === "starting");
     if (!atWork || (await app.extensionManager.dialog.confirm(question))) await this.#act("stop");
   }
 
-  #take(pools) {
+  #dismiss({ time }) {
+    this.#dismissed.add(time);
+    this.#draw();
+  }
+
+  #take({ pools, running }) {
+    this.#running = running;
     this.#pools = pools.map((pool) =>
       joinTimelines(
         pool,
@@ -98,10 +107,12 @@ export class Panel {
 
   #draw() {
     // A pool that has stopped is of interest only if it was the last in use, or has an error to tell of.
-    const pools = (this.#pools ?? []).filter((pool, index) => !index || pool.state !== "stopped" || pool.last_error);
+    const pools = (this.#pools ?? [])
+      .map((pool) => (this.#dismissed.has(pool.last_error?.time) ? { ...pool, last_error: null } : pool))
+      .filter((pool, index) => !index || pool.state !== "stopped" || pool.last_error);
     if (this.#problem) this.body.replaceChildren(notice("No status", this.#problem));
     else if (this.#pools?.length === 0) this.body.replaceChildren(notice("No workers yet", NO_WORKERS));
-    else this.body.replaceChildren(...pools.map(poolView));
+    else this.body.replaceChildren(...pools.map((pool) => poolView(pool, () => this.#dismiss(pool.last_error))));
     this.free.disabled = this.#acting || !pools.some(({ state, models }) => state === "idle" && models);
     this.stop.disabled = this.#acting || pools.every(({ state }) => state === "stopped");
   }

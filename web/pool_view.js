@@ -5,14 +5,14 @@ import { TIMELINE_SECONDS, timelineEnd, timelineView, waitingShare } from "./tim
 
 const TOPIC_ORDER = ["layout", "weights", "kernel", "decode"];
 
-export function poolView(pool) {
+export function poolView(pool, dismissError) {
   const size = pool.hosts.reduce((total, { workers }) => total + workers, 0);
   const title = element("h3", {}, counted(size, "worker"), " ", muted(pool.devices.replaceAll(",cuda:", ",")));
   return element(
     "section",
     { class: "splitreel-pool", "data-devices": pool.devices },
     row(title, state(pool.state)),
-    pool.last_error && errorView(pool.last_error),
+    pool.last_error && errorView(pool.last_error, dismissError),
     pool.hosts.map((host, index) => hostView(pool, host, index === 0)),
     pool.workers.length ? [legend(), factsView(pool)] : muted("The next run starts them again.", "p"),
   );
@@ -90,12 +90,14 @@ function noteView(text) {
   return element("dd", {}, parts);
 }
 
-function errorView({ text, time }) {
+function errorView({ text, time }, dismiss) {
+  const button = element("button", { type: "button" }, "Dismiss");
+  button.addEventListener("click", dismiss);
   const when = new Date(time * 1000).toLocaleString([], { weekday: "short", hour: "numeric", minute: "2-digit" });
   return element(
     "div",
     { class: "splitreel-error" },
-    row(element("b", {}, "Last error"), muted(when)),
+    row(element("b", {}, "Last error"), muted(when), button),
     element("p", {}, text),
   );
 }

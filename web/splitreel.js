@@ -1,17 +1,19 @@
-// Registers the panel, the add-launcher command and the launcher's summary.
+// Registers the panel, the add-launcher command, its setting, and the nodes' summaries.
 
 import { app } from "../../scripts/app.js";
 import { addLauncher, ADD_LAUNCHER_LABEL } from "./add_launcher.js";
 import { element } from "./dom.js";
-import { LAUNCHER } from "./launch_plan.js";
+import { showTemplateLegibly } from "./legible.js";
 import { Panel } from "./panel.js";
-import { addSummary, listenForSummaries } from "./summary.js";
+import { AUTO_SETTING, LAUNCHER, launchQueuedPrompts } from "./plan.js";
+import { addSummary, listenForSummaries, restoreSummaries } from "./summary.js";
 
 const ADD_LAUNCHER = "Splitreel.AddLauncher";
 
 app.registerExtension({
   name: "Splitreel",
   commands: [{ id: ADD_LAUNCHER, label: ADD_LAUNCHER_LABEL, icon: "pi pi-plus", function: addLauncher }],
+  settings: [AUTO_SETTING],
   menuCommands: [{ path: ["Edit"], commands: [ADD_LAUNCHER] }],
 
   getCanvasMenuItems: () => [
@@ -19,12 +21,18 @@ app.registerExtension({
   ],
 
   nodeCreated(node) {
-    if (node.comfyClass === LAUNCHER) addSummary(node);
+    if (node.comfyClass === LAUNCHER || node.comfyClass === "SplitreelSetupCheck") addSummary(node);
+  },
+
+  afterConfigureGraph() {
+    restoreSummaries();
+    showTemplateLegibly();
   },
 
   setup() {
     document.head.append(element("link", { rel: "stylesheet", href: new URL("splitreel.css", import.meta.url) }));
     listenForSummaries();
+    launchQueuedPrompts();
     const panel = new Panel(() => app.extensionManager.command.execute(ADD_LAUNCHER));
     (app.extensionManager.sidebarTab ?? app.extensionManager).registerSidebarTab({
       id: "splitreel",

@@ -12,7 +12,7 @@ import PIL.ImageOps
 import torch
 from diffusers.pipelines.ltx2.utils import DISTILLED_SIGMA_VALUES, STAGE_2_DISTILLED_SIGMA_VALUES
 
-from ..pipeline import Settings, require_grid
+from ..pipeline import UNSET, Settings, require_grid
 
 _PIXELS_PER_CELL = 32
 _FRAMES_PER_CELL = 8
@@ -30,7 +30,7 @@ class Recipe:
     def resolve(self, settings: Settings) -> Settings:
         """Fill in the defaults, and refuse what the model cannot take."""
         if self.defaults.audio_guidance is None and settings.audio_guidance is not None:
-            raise ValueError("LTX-Video makes no sound. Leave audio_guidance out.")
+            raise ValueError(f"LTX-Video makes no sound, so it takes no audio_guidance. {UNSET} and run again.")
         if settings.guidance == 1 and settings.audio_guidance is None and self.defaults.audio_guidance:
             settings = replace(settings, audio_guidance=1.0)
         settings = replace(

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from types import MappingProxyType
 
-from ..pipeline import Settings, Tier, require_grid
+from ..pipeline import UNSET, Settings, Tier, require_grid
 from .config import Sampling
 from .latents import FRAMES_PER_LATENT, PIXELS_PER_CELL, Grid
 
@@ -73,7 +73,7 @@ def audio_length(preview: Settings) -> int:
 
 def _fixed(name: str, given: float | None, only: float) -> float:
     if given not in (None, only):
-        raise ValueError(f"The MAGI-2 {name} must be {only:g}, not {given:g}. Leave it out.")
+        raise ValueError(f"The MAGI-2 {name} must be {only:g}, not {given:g}. {UNSET} to get that.")
     return only
 
 

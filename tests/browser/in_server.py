@@ -6,10 +6,21 @@ from pathlib import Path
 from splitreel.workers.caller.config import ParallelConfig
 from splitreel.workers.caller.model_handle import ModelHandle
 from splitreel.workers.worker.context import ModelRunner
+from support.processes import wait_until
 
 
 def work(devices, method, **arguments):
     ModelHandle(ParallelConfig(devices), "tests.browser.in_server:Chore", {}).call(method, arguments)
+
+
+def fail(a):
+    raise ValueError("a stock node fails after the decode")
+
+
+def once(a, file):
+    """`a`, as soon as the file exists."""
+    wait_until(Path(file).exists, 120, "the test lets the prompt go on")
+    return a
 
 
 class Chore(ModelRunner):

@@ -41,6 +41,16 @@ def nodes_of(prompt, class_type):
     return {node_id: node for node_id, node in prompt.items() if node.get("class_type") == class_type}
 
 
+def without_launchers(prompt):
+    launchers = nodes_of(prompt, "SplitreelLauncher")
+    rest = {node_id: copy.deepcopy(node) for node_id, node in prompt.items() if node_id not in launchers}
+    for node in rest.values():
+        for name, value in node["inputs"].items():
+            if isinstance(value, list) and value[0] in launchers:
+                node["inputs"][name] = launchers[value[0]]["inputs"][("model", "vae")[value[1]]]
+    return rest
+
+
 def write_tiny_inputs(server):
     tiny_pipelines.save_pipeline(server.models / "diffusers" / _TINY["LTX-2.5-Diffusers"], "ltx-2.5")
     write_magi2(server.models / "diffusers" / _TINY["MAGI-2-preview"])

@@ -1,15 +1,17 @@
 """The add-launcher command, on ComfyUI's own LTX templates and on graphs made to mislead it."""
 
-import copy
 import json
 import re
 import subprocess
 from pathlib import Path
 
 import pytest
+from playwright.sync_api import expect
 
-from browser.templates import nodes_of, template, twin
+from browser.templates import nodes_of, template, twin, without_launchers
+from splitreel.cli.main import main
 from splitreel.models.comfyui.host import find_installation
+from splitreel.prompts.findings import check
 
 pytestmark = pytest.mark.comfyui
 
@@ -58,14 +60,34 @@ def set_launcher_mode(front_end, mode):
     )
 
 
-def without_launchers(prompt):
-    launchers = nodes_of(prompt, LAUNCHER)
-    rest = {node_id: copy.deepcopy(node) for node_id, node in prompt.items() if node_id not in launchers}
-    for node in rest.values():
-        for name, value in node["inputs"].items():
-            if isinstance(value, list) and value[0] in launchers:
-                node["inputs"][name] = launchers[value[0]]["inputs"][("model", "vae")[value[1]]]
-    return rest
+def wiring(prompt):
+    """`prompt` with each launcher named by what it is fed, and not by its id."""
+    names = {
+        node_id: json.dumps(node["inputs"], sort_keys=True) for node_id, node in nodes_of(prompt, LAUNCHER).items()
+    }
+
+    def renamed(value):
+        return [names.get(value[0], value[0]), value[1]] if isinstance(value, list) and len(value) == 2 else value
+
+    return {
+        names.get(node_id, node_id): {name: renamed(value) for name, value in node["inputs"].items()}
+        for node_id, node in prompt.items()
+    }
+
+
+def queued_with_the_setting(front_end):
+    """The prompt that the browser sends. It never reaches the server, which lacks the models."""
+    front_end.setting("Splitreel.AutoLaunch", True)
+    front_end.page.route("**/api/prompt", lambda route: route.fulfill(json={"prompt_id": "none", "node_errors": {}}))
+    try:
+        with front_end.page.expect_request(
+            lambda request: request.method == "POST" and "api/prompt" in request.url
+        ) as sent:
+            front_end.page.evaluate("async () => { await app.api.queuePrompt(0, await app.graphToPrompt()) }")
+        return sent.value.post_data_json["prompt"]
+    finally:
+        front_end.page.unroute("**/api/prompt")
+        front_end.setting("Splitreel.AutoLaunch", False)
 
 
 def origin(prompt, node, name):
@@ -108,7 +130,7 @@ def test_the_official_templates_are_found():
 
 
 @pytest.mark.parametrize("path", OFFICIAL, ids=lambda path: path.stem)
-def test_an_official_template_gains_launchers_and_nothing_else(front_end, path):
+def test_an_official_template_gains_the_same_launchers_in_all_three_ways_and_nothing_else(front_end, path, tmp_path):
     front_end.open(json.loads(path.read_bytes()))
     stock = front_end.prompt()
     assert add_launcher(front_end).startswith("Added")
@@ -116,6 +138,12 @@ def test_an_official_template_gains_launchers_and_nothing_else(front_end, path):
     check_wiring(launched)
     assert without_launchers(launched) == stock
     set_launcher_mode(front_end, 4)
+    assert front_end.prompt() == stock
+
+    (tmp_path / "stock.json").write_text(json.dumps(stock))
+    assert main(["convert", str(tmp_path / "stock.json"), "--output", str(tmp_path / "converted.json")]) == 0
+    assert wiring(json.loads((tmp_path / "converted.json").read_text())) == wiring(launched)
+    assert wiring(queued_with_the_setting(front_end)) == wiring(launched)
     assert front_end.prompt() == stock
 
 
@@ -133,9 +161,10 @@ def test_it_is_one_undoable_step_and_never_adds_twice(front_end):
     assert front_end.prompt() == launched
 
     assert "already" in add_launcher(front_end)
-    set_launcher_mode(front_end, 4)
-    add_launcher(front_end)
-    assert front_end.prompt() == launched
+    for mode in (4, 2):  # bypassed, and muted
+        set_launcher_mode(front_end, mode)
+        assert add_launcher(front_end).startswith("Mended 1 launcher")
+        assert front_end.prompt() == launched
 
 
 def open_prompt(front_end, prompt):
@@ -196,14 +225,42 @@ def test_reroute_points_stay_on_their_wires(front_end):
     assert origins == [LAUNCHER]
 
 
-def test_a_vae_in_another_subgraph_is_reported(front_end):
+def test_a_vae_in_another_subgraph_gets_a_launcher_of_its_own(front_end):
     open_prompt(front_end, without_launchers(twin("LTX-2.5 text to video")))
     front_end.page.evaluate(
         "() => { app.rootGraph.convertToSubgraph(new Set(app.rootGraph.findNodesByType('VAELoader'))) }"
     )
-    assert "“Load video VAE” decodes outside the workers" in add_launcher(front_end)
-    (launcher,) = nodes_of(front_end.prompt(), LAUNCHER).values()
-    assert "vae" not in launcher["inputs"]
+    assert add_launcher(front_end).startswith("Added 2 launchers")
+    assert [finding.verdict for finding in check(front_end.prompt())] == ["launched"] * 2
+
+
+def test_a_launcher_that_is_bypassed_behind_a_lora_is_woken_and_a_friends_devices_are_reset(front_end):
+    prompt = twin("LTX-2.5 text to video")
+    (launcher,) = nodes_of(prompt, LAUNCHER).values()
+    prompt["90"] = {"class_type": "LoraLoaderModelOnly", "inputs": {"model": launcher["inputs"]["model"]}}
+    launcher["inputs"]["model"] = ["90", 0]
+    expected = open_prompt(front_end, prompt)
+    front_end.set_widgets(LAUNCHER, devices="0,1,2,3,4,5,6,7")
+    set_launcher_mode(front_end, 4)
+    assert "are now auto" in add_launcher(front_end)
+    assert front_end.prompt() == expected
+
+
+def test_a_new_launcher_keeps_out_of_another_group(front_end):
+    open_prompt(front_end, without_launchers(twin("LTX-Video text to video")))
+    is_inside = front_end.page.evaluate("""async () => {
+        const graph = app.rootGraph;
+        const [loader] = graph.findNodesByType("CheckpointLoaderSimple");
+        loader.pos = [-4000, 0];
+        const group = new LiteGraph.LGraphGroup("Another branch");
+        graph.add(group);
+        group.pos = [loader.pos[0] + loader.size[0] + 10, -500];
+        group.size = [1200, 1200];
+        await app.extensionManager.command.execute("Splitreel.AddLauncher");
+        const [{ pos, size }] = graph.findNodesByType("SplitreelLauncher");
+        return [0, 1].every((axis) => pos[axis] + size[axis] > group.pos[axis] && pos[axis] < group.pos[axis] + 1200);
+    }""")
+    assert not is_inside
 
 
 def test_a_pipeline_gains_a_launcher(front_end):
@@ -217,12 +274,14 @@ def test_a_pipeline_gains_a_launcher(front_end):
     assert without_launchers(launched) == stock
 
 
-def test_a_loader_that_workers_cannot_run_is_named(front_end):
-    prompt = without_launchers(twin("LTX-Video text to video"))
-    (loader,) = nodes_of(prompt, "CheckpointLoaderSimple").values()
-    loader.update(class_type="unCLIPCheckpointLoader", _meta={"title": "Odd loader"})
-    stock = open_prompt(front_end, prompt)
-    assert "cannot load a model with “Odd loader”" in add_launcher(front_end)
+def test_a_missing_pack_is_named_as_text_and_nothing_is_added(front_end):
+    workflow, title = template("LTX-Video text to video"), '<img src="x" onerror="document.title=1">'
+    (loader,) = [node for node in workflow["nodes"] if node["type"] == "CheckpointLoaderSimple"]
+    loader.update(type="LoaderOfAMissingPack", title=title)
+    front_end.open(workflow)
+    stock = front_end.prompt()
+    assert "is not installed" in add_launcher(front_end)
+    expect(front_end.page.get_by_text(f'"{title}"').last).to_be_visible()
     assert front_end.prompt() == stock
 
 

@@ -31,7 +31,7 @@ def test_nodes_keep_their_inputs_and_outputs_and_new_inputs_are_optional_and_las
         now = server.get(f"/object_info/{node_id}")[node_id]
         inputs = now["input"]["required"] | now["input"].get("optional", {})
         assert list(inputs)[: len(then["inputs"])] == list(then["inputs"])
-        assert list(now["input"]["required"]) == [name for name, old in then["inputs"].items() if old["required"]]
+        assert set(now["input"]["required"]) <= {name for name, old in then["inputs"].items() if old["required"]}
         assert now["output"][: len(then["outputs"])] == then["outputs"]
         for name, old in then["inputs"].items():
             kind, options = inputs[name]

@@ -153,4 +153,4 @@ def summary_with_hidden_gpus():
     ):
         device_set = ParallelConfig("auto").device_set()
         prompt = {"1": {"class_type": "SplitreelLauncher", "inputs": {"devices": "auto"}}}
-        return summary._lines(prompt, {device_set: Executor(device_set).status()})["1"]
+        return summary._lines(prompt, {device_set: Executor(device_set).status() | {"is_barred": False}})["1"]

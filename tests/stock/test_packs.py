@@ -3,9 +3,12 @@
 import json
 
 import pytest
+from browser.templates import without_launchers
 
+from prompts import graphs
+from splitreel.prompts.rewiring import rewire
 from support import packs
-from support.graphs import LtxGraph
+from support.graphs import LtxGraph, error
 
 pytestmark = [pytest.mark.comfyui, pytest.mark.packs]
 
@@ -135,6 +138,19 @@ def test_torch_settings_follow_each_sampling_to_the_workers(server):
         assert (
             server.call("stock.inspector:ask_workers", devices="cpu:2", method="torch_settings") == [bool(patches)] * 2
         )
+
+
+@pytest.mark.parametrize("build", graphs.GRAPHS)
+def test_a_converted_prompt_gives_stocks_frames(server, build):
+    prompt = build()[0].prompt
+    server.run(without_launchers(prompt))
+    server.call("support.in_server:keep_as", name="first", new_name="stock")
+    rewire(prompt, "cpu:2")
+    calls = server.pool("cpu:2")["calls"]
+    server.post("/free", {"free_memory": True})  # or the result could come from ComfyUI's cache
+    server.wait(prompt_id := server.queue(prompt))
+    assert error(server, "first", "stock") <= 1e-4 and not server.notices(prompt_id)
+    assert server.pool("cpu:2")["calls"] > calls + 2
 
 
 @pytest.mark.parametrize(

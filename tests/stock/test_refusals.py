@@ -3,7 +3,7 @@
 import pytest
 
 from support.comfy_server import PromptFailed
-from support.graphs import LtxGraph, assert_next_prompt_is_right, text_to_latent
+from support.graphs import LtxGraph, assert_next_prompt_is_right, error, text_to_latent
 
 pytestmark = pytest.mark.comfyui
 
@@ -27,15 +27,15 @@ MODELS = {
 @pytest.mark.parametrize(
     ("devices", "message"),
     [
-        ("tpu", 'not understood. Use "auto"'),
+        ("tpu", "not understood. Use .*auto.*resets it"),
         ("cuda:63", "names GPU 63"),
         ("cpu:5000", "asks for 5000 workers.*Use 1 to"),
         ("cluster:nowhere", "clusters.json does not exist"),
     ],
 )
-def test_bad_devices_are_refused(comfy, devices, message):
+def test_bad_devices_are_refused_when_queued(comfy, devices, message):
     with pytest.raises(PromptFailed, match=message):
-        comfy.run(text_to_latent({"devices": devices}, "never"))
+        comfy.queue(text_to_latent({"devices": devices}, "never"))
     assert_next_prompt_is_right(comfy, GOOD)
 
 
@@ -52,6 +52,30 @@ def test_with_fallback_set_to_error_what_cannot_be_split_is_named(comfy, how, pl
     with pytest.raises(PromptFailed, match=(PATCHES | MODELS)[how]):
         comfy.run(graph.prompt)
     assert_next_prompt_is_right(comfy, GOOD)
+
+
+def test_an_output_that_nothing_feeds_is_refused_when_queued(comfy):
+    graph = LtxGraph("2.5")
+    graph.model = graph.SplitreelLauncher(model=graph.model)
+    graph.vae = graph.model[1]
+    graph.keep(graph.decode(graph.sample(graph.empty())[0]), "never")
+    with pytest.raises(PromptFailed, match="vae output wired but not its vae input"):
+        comfy.queue(graph.prompt)
+
+
+def test_a_server_can_give_every_prompt_its_launchers(comfy):
+    graph = LtxGraph("2.5", connect=False)
+    graph.keep(graph.decode(graph.sample(graph.empty(), seed=comfy.fresh_seed())[0]), "frames")
+    for devices in ("", "cpu:2"):
+        comfy.call("support.in_server:set_variable", name="SPLITREEL_AUTO", value=devices)
+        calls = comfy.pool("cpu:2")["calls"]
+        try:
+            comfy.run(graph.prompt)
+        finally:
+            comfy.call("support.in_server:set_variable", name="SPLITREEL_AUTO", value="")
+        assert (comfy.pool("cpu:2")["calls"] > calls) == bool(devices)
+        comfy.call("support.in_server:keep_as", name="frames", new_name=f"with {devices}")
+    assert error(comfy, "with cpu:2", "with ") <= 1e-4
 
 
 def test_a_kernel_that_cannot_run_is_refused_and_the_workers_stay(comfy):

@@ -1,5 +1,6 @@
 """Functions for `ComfyServer.call`, and what they share. They run inside ComfyUI."""
 
+import os
 from pathlib import Path
 
 import comfy.sd
@@ -52,8 +53,16 @@ def status(devices):
     return executors.executor_for(ParallelConfig(devices).device_set()).status()
 
 
+def set_variable(name, value):
+    os.environ[name] = value
+
+
 def keep(a, name):
     _kept[name] = a
+
+
+def keep_as(name, new_name):
+    _kept[new_name] = _kept.pop(name)
 
 
 def compare_kept(first, second):

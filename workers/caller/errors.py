@@ -16,3 +16,8 @@ class WorkerError(RuntimeError):
 
     def copy(self) -> WorkerError:
         return WorkerError(self.where, self.cause, self.advice, out_of_memory=self.out_of_memory, trace=self.trace)
+
+
+def stopped() -> WorkerError:
+    """For a job whose workers were ended on purpose."""
+    return WorkerError("workers", "they were stopped", "Run again to start new ones.")

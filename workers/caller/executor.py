@@ -13,7 +13,7 @@ from ...parallel.links import NCCL_WITHOUT_P2P, SHARED, usable_backends, why_unl
 from ..protocol import Cost, Drop, Offload, Profile
 from .app_hooks import is_in_background
 from .config import DeviceSet, ParallelConfig
-from .errors import WorkerError
+from .errors import WorkerError, stopped
 from .input_cache import InputCache
 from .pool import Pool
 from .worker_handle import MAIN_HOST
@@ -27,12 +27,14 @@ class Executor:
         self.turn = threading.Lock()  # held for the length of a job
         self.num_waiting = 0  # jobs that want `turn`, apart from work in the background
         self.ahead: tuple[threading.Thread, Sequence[int]] | None = None  # such work, and the GPUs that it keeps off
+        self.is_barred = False  # the user has stopped the workers, for the rest of the caller's present run
         self.pool: Pool | None = None
         self.input_caches: dict[str, InputCache] = {}
         self.users: Counter[str] = Counter()  # live handles per runner; "" counts holds on the workers themselves
         self.unused_since: dict[str, float] = {}
         self.used_at = time.monotonic()
         self.notes: dict[str, str] = {}
+        self.times_noted: Counter[str] = Counter()  # by topic
         self.last_error, self.last_error_at = "", 0.0
         self.seconds = self.wait_seconds = 0.0  # over all calls: the slowest rank's time, and the mean wait
         self.starts = self.loads = self.calls = 0
@@ -59,6 +61,8 @@ class Executor:
                 pool.learn_facts([Profile()])
                 pool.has_true_profile = True
             return pool
+        if self.is_barred:
+            raise stopped()
         self.input_caches.clear()
         backends, failed, cause = self._backends or usable_backends(), "", ""
         while True:
@@ -85,6 +89,7 @@ class Executor:
         return pool
 
     def note(self, topic: str, text: str) -> None:
+        self.times_noted[topic] += 1
         if self.notes.get(topic) != text:
             self.notes[topic] = text
             logger.info("Splitreel %s: %s", topic, text)
@@ -97,7 +102,8 @@ class Executor:
             logger.warning("Splitreel: %s.", notice)
 
     def record_error(self, error: WorkerError) -> None:
-        self.last_error, self.last_error_at = str(error), time.time()
+        if error.cause != stopped().cause:
+            self.last_error, self.last_error_at = str(error), time.time()
 
     def forget_error(self) -> None:
         self.last_error, self.last_error_at = "", 0.0
@@ -160,7 +166,7 @@ class Executor:
             "starts": self.starts,
             "loads": self.loads,
             "calls": self.calls,
-            "workers": [worker.status() for worker in pool.workers] if pool else [],
+            "workers": [worker.status(pool.busy) for worker in pool.workers] if pool else [],
         }
 
     def _tidy(self, request: Drop | Offload) -> None:

@@ -21,7 +21,7 @@ from .. import protocol
 from ..protocol import Deadlines, Reply, Request
 from .app_hooks import current_hooks
 from .config import DeviceSet
-from .errors import WorkerError
+from .errors import WorkerError, stopped
 from .pending_call import PendingCall
 from .rendezvous import rendezvous, roster
 from .worker_handle import MAIN_HOST, WorkerHandle
@@ -132,7 +132,7 @@ class Pool:
     def end(self, failure: WorkerError | None = None) -> None:
         with self._changed:
             if self.failure is None:
-                self.failure = failure or WorkerError("workers", "they were stopped", "Run again to start new ones.")
+                self.failure = failure or stopped()
                 self.was_stopped = failure is None
                 if failure:
                     self._on_failure(failure)

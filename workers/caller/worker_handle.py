@@ -107,14 +107,15 @@ class WorkerHandle:
                 if self.process.stdin:
                     self.process.stdin.close()
 
-    def status(self) -> dict[str, Any]:
+    def status(self, is_pool_busy: bool) -> dict[str, Any]:
+        """The last heartbeat may be from before the job ended."""
         return {
             "rank": self.rank,
             "host": self.host,
             "device": self.device,
             "name": self.facts.name if self.facts else "",
             "pid": self.process.pid if self.process else None,
-            "state": self.beat.state,
+            "state": self.beat.state if is_pool_busy else "idle",
             "memory": self.beat.memory,
             "total_memory": self.facts.total_memory if self.facts else 0,
             "timeline": list(self.timeline),

@@ -1,0 +1,134 @@
+"""Where launchers go, and `splitreel check` and `convert`. Nothing here needs a server."""
+
+import copy
+import json
+
+import pytest
+
+from prompts import graphs
+from splitreel.cli.main import main
+from splitreel.prompts.findings import check
+from splitreel.prompts.flow import Flow
+from splitreel.prompts.rewiring import rewire
+from support.graphs import Graph, LtxGraph
+
+LAUNCHER = "SplitreelLauncher"
+
+
+def verdicts(prompt):
+    return sorted({finding.verdict for finding in check(prompt)})
+
+
+def loaders_behind(prompt, node_id):
+    return {source for source, _ in Flow(prompt).upstream(node_id) if prompt[source]["class_type"] == "UNETLoader"}
+
+
+@pytest.mark.parametrize("build", graphs.GRAPHS)
+def test_a_graph_is_mended_with_no_launcher_too_many_and_only_once(build):
+    graph, count = build()
+    prompt, before = graph.prompt, copy.deepcopy(graph.prompt)
+    assert "unlaunched" in verdicts(prompt)
+    rewire(prompt)
+    assert verdicts(prompt) == ["launched"] and len(Flow(prompt).launchers) == count
+    for node_id, node in before.items():
+        values = {name: value for name, value in node["inputs"].items() if not isinstance(value, list)}
+        assert prompt[node_id]["inputs"] | values == prompt[node_id]["inputs"]
+    assert not rewire(copy.deepcopy(prompt)).splices
+
+
+def test_a_shared_vae_makes_no_branch_depend_on_the_other_model():
+    prompt = graphs.two_models_share_a_vae()[0].prompt
+    ends = [node_id for node_id, node in prompt.items() if node["class_type"] == "TestCall"]
+    before = [loaders_behind(prompt, end) for end in ends]
+    rewire(prompt)
+    assert [loaders_behind(prompt, end) for end in ends] == before and before[0] != before[1]
+
+
+@pytest.mark.parametrize("name", ["LTX-2/flux1-dev.safetensors", "ltx\\mine.safetensors", "multxyz.safetensors"])
+def test_another_model_in_a_folder_named_for_ltx_is_left_alone(name):
+    graph = Graph()
+    loader = graph.CheckpointLoaderSimple(ckpt_name=name)
+    text = graph.CLIPTextEncode(clip=loader[1], text="ltx.safetensors")
+    sampled = graph.KSampler(model=loader, positive=text, negative=text, latent_image=graph.EmptyLatentImage(), seed=0)
+    graph.VAEDecode(samples=sampled, vae=loader[2])
+    assert not rewire(graph.prompt).splices and check(graph.prompt) == []
+
+
+def test_a_missing_node_on_the_way_is_named_and_nothing_is_guessed():
+    graph, _ = graphs.plain()
+    del graph.prompt[graph.model.id]["class_type"]
+    assert not rewire(graph.prompt).splices and "unknown" in verdicts(graph.prompt)
+
+
+def test_all_findings_come_at_once():
+    graph = LtxGraph("2.5")
+    graph.model = graph.LTXReferenceEnable(model=graph.model)
+    graph.vae = graph.SplitreelLauncher(model=graph.model)[1]
+    graphs.finish(graph)
+    assert verdicts(graph.prompt) == ["broken", "unlaunched", "unsplit"]
+
+
+def test_a_chain_of_two_thousand_nodes_converts():
+    graph = LtxGraph("2.5")
+    for _ in range(2000):
+        graph.model = graph.lora()
+    graphs.finish(graph)
+    assert len(rewire(graph.prompt).added) == 1
+
+
+CLEAN = json.dumps(graphs.plain()[0].prompt, indent=1)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        CLEAN.encode("utf-8-sig"),
+        CLEAN.encode("utf-16"),
+        CLEAN.replace("\n", "\r\n").encode(),
+        b'{"prompt": %s, "number": 1}' % CLEAN.encode(),
+    ],
+    ids=["byte-order mark", "PowerShell", "Windows line ends", "wrapped"],
+)
+def test_a_file_as_people_save_it_converts_like_a_clean_one(content, tmp_path, capsys):
+    file, expected = tmp_path / "prompt.json", json.loads(CLEAN)
+    file.write_bytes(content)
+    rewire(expected, "0,7")
+    assert main(["check", str(file), "--json"]) == 1 and not json.loads(capsys.readouterr().out)["passed"]
+    assert main(["convert", str(file), "--devices", "0,7", "--output", str(file)]) == 0
+    converted = json.loads(file.read_bytes())
+    assert converted in (expected, {"prompt": expected, "number": 1})
+    assert main(["convert", str(file)]) == 0 and capsys.readouterr().out == file.read_text()
+    assert main(["check", str(file)]) == 0
+
+
+def node(**inputs):
+    return {"class_type": "Some", "inputs": inputs}
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ('{"nodes": [], "links": []}', "editor's format. In ComfyUI"),
+        (CLEAN[:-5], "not JSON"),
+        ("[]", "not a prompt"),
+        ('{"1": {"class_type": "Some"}}', 'entry "1" is not a node'),
+        (json.dumps({"1": node(a=["2", 0]), "2": node(a=["1", 0])}), "form a cycle"),
+        ("[" * 100_000, "levels deep"),
+        (json.dumps({"1": node(a=json.loads("[" * 70 + "]" * 70))}), "levels deep"),
+        (json.dumps(dict.fromkeys(map(str, range(10_001)), node())), "the limit is 10000"),
+        (" " * (33 << 20), "larger than 32 MiB"),
+    ],
+    ids=lambda value: value[:20],
+)
+def test_a_file_that_is_no_prompt_gets_the_cause_and_no_output(content, cause, tmp_path, capsys):
+    (tmp_path / "in.json").write_text(content)
+    for words in (["check"], ["convert", "--output", str(tmp_path / "out.json")]):
+        assert main([*words, str(tmp_path / "in.json")]) == 2 and cause in capsys.readouterr().err
+    assert [path.name for path in tmp_path.iterdir()] == ["in.json"]
+
+
+def test_a_title_cannot_write_to_the_terminal(tmp_path, capsys):
+    graph, _ = graphs.plain()
+    graph.prompt[graph.model.id]["_meta"] = {"title": "\x1b[2Jmine"}
+    (tmp_path / "prompt.json").write_text(json.dumps(graph.prompt))
+    assert main(["check", str(tmp_path / "prompt.json")]) == 1 and '" [2Jmine"' in capsys.readouterr().out

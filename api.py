@@ -8,6 +8,7 @@ with splitreel.Workers("0,1") as workers:
 from __future__ import annotations
 
 import os
+import threading
 from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
@@ -25,6 +26,8 @@ if TYPE_CHECKING:
 __all__ = ["WorkerError", "Workers"]
 
 P = TypeVar("P", bound="DiffusionPipeline")
+
+_putting = threading.Lock()  # pipelines may share components, and PEFT patches torch while it loads a LoRA
 
 
 class Workers:
@@ -61,11 +64,12 @@ class Workers:
         """
         if self._undo is None:
             raise RuntimeError("The workers are not running. Use them as `with Workers(...) as workers:`.")
-        from .models.diffusers_ltx.attach import attach
-
         files = [(Path(os.path.expanduser(name)), strength) for name, strength in (loras or {}).items()]
         chosen = [Lora(file_ref(path, f"loras/{path.name}"), float(strength)) for path, strength in files]
-        attach(pipeline, self._parallel_config, chosen, self._undo)
+        with _putting:
+            from .models.diffusers_ltx.attach import attach
+
+            attach(pipeline, self._parallel_config, chosen, self._undo)
         return pipeline
 
     def status(self) -> dict[str, Any]:

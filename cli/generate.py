@@ -11,11 +11,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
-import PIL.Image
-import PIL.ImageOps
-import torch
-
+from ..models.limits import check_text
 from ..models.pipeline import DECODERS, Lora, Pipeline, Progress, Settings
 from ..models.pipeline_folders import download_pipeline, open_pipeline
 from ..models.pipeline_output import check_output, write_mp4
@@ -25,6 +21,7 @@ from ..parallel.layout import LAYOUT_NAMES
 from ..parallel.weights.budget import WEIGHT_MODES
 from ..workers.caller import executors
 from ..workers.caller.config import ParallelConfig
+from .images import read_image
 from .terminal import add_common_arguments, progress_bar
 
 _NUMBERS = {
@@ -67,9 +64,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     # All that can be refused without the model comes before a download of tens of gigabytes.
     check_output(args.output)
+    texts = [args.prompt, args.negative or ""]
+    for text in texts:
+        check_text(text)
     parallel_config = ParallelConfig(args.devices, args.weights, args.layout, args.kernel)
     numbers = {name: getattr(args, name) for name in _NUMBERS}
-    first = Settings(args.seed, image=args.image and _read_image(args.image), loras=_loras(args.lora), **numbers)
+    first = Settings(args.seed, image=args.image and read_image(args.image), loras=_loras(args.lora), **numbers)
     second = Settings(loras=_loras(args.refine_lora)) if args.refine or args.refine_lora else None
     if args.tier and (first.width or first.height):
         raise ValueError("--tier sets the size. Leave out --width and --height.")
@@ -77,6 +77,8 @@ def run(args: argparse.Namespace) -> int:
     pipeline = open_pipeline(file_ref(*_find_model(args.model, first, second is not None))).on(parallel_config)
     if args.tier:
         first, second = _with_tier(pipeline, args.tier, first, second)
+    for text in texts:
+        pipeline.check_prompt(text)
     pipeline.check(first, second, args.decoder)
 
     seconds: dict[str, float] = {}
@@ -143,14 +145,3 @@ def _loras(texts: list[str]) -> tuple[Lora, ...]:
         path, strength = (Path(match[1]), float(match[2])) if match else (Path(text), 1.0)
         loras.append(Lora(file_ref(path.expanduser(), f"loras/{path.name}"), strength))
     return tuple(loras)
-
-
-def _read_image(path: Path) -> torch.Tensor:
-    try:
-        with PIL.Image.open(path) as image:
-            upright = PIL.ImageOps.exif_transpose(image)
-            if upright.mode.startswith("I;16"):  # convert() would clip these to white
-                upright = PIL.Image.fromarray((np.array(upright) >> 8).astype(np.uint8))
-            return torch.from_numpy(np.array(upright.convert("RGB"))) / 255
-    except (OSError, PIL.Image.DecompressionBombError) as error:
-        raise ValueError(f"The image {path} cannot be read ({error}). Give a PNG, JPEG or WebP file.") from None

@@ -4,9 +4,15 @@ from __future__ import annotations
 
 import argparse
 import importlib
+import io
 import logging
+import os
+import signal
 import sys
+import threading
 from collections.abc import Sequence
+from contextlib import ExitStack
+from types import ModuleType
 
 from .. import __version__
 
@@ -24,14 +30,22 @@ _INTERRUPTED = 130
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    argv = sys.argv[1:] if argv is None else argv
+    try:
+        return _run(sys.argv[1:] if argv is None else argv)
+    except KeyboardInterrupt:
+        return _say_interrupted()
+
+
+def _run(argv: Sequence[str]) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a file's name may hold what the terminal cannot show
+        sys.stdout.reconfigure(errors="backslashreplace")
     parser = argparse.ArgumentParser("splitreel", description="Make one video on all of your GPUs.")
     parser.add_argument("--version", action="version", version=f"splitreel {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, summary in COMMANDS.items():
         command = commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
         if name in argv[:1]:  # importing the others would cost seconds
-            module = importlib.import_module(f".{name}", __package__)
+            module = _import_command(name)
             module.add_arguments(command)
             command.add_argument("--verbose", action="store_true", help="log the workers' choices, and tracebacks")
             command.set_defaults(run=module.run)
@@ -41,11 +55,24 @@ def main(argv: Sequence[str] | None = None) -> int:
     logging.getLogger("splitreel").setLevel(logging.INFO if args.verbose else logging.WARNING)
     try:
         return args.run(args)
-    except KeyboardInterrupt:
-        print("splitreel: interrupted", file=sys.stderr)
-        return _INTERRUPTED
     except (ValueError, RuntimeError, OSError) as error:
+        if isinstance(error.__context__, KeyboardInterrupt):  # libraries that import lazily wrap it
+            return _say_interrupted()
         if args.verbose:
             raise
         print(f"splitreel: {error}", file=sys.stderr)
         return 2 if isinstance(error, ValueError) else 1
+
+
+def _import_command(name: str) -> ModuleType:
+    """Ctrl+C ends the process at once here. As an exception, torch's import would swallow it or crash on it."""
+    with ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread():
+            before = signal.signal(signal.SIGINT, lambda *_: os._exit(_say_interrupted()))
+            stack.callback(signal.signal, signal.SIGINT, before)
+        return importlib.import_module(f".{name}", __package__)
+
+
+def _say_interrupted() -> int:
+    print("splitreel: interrupted", file=sys.stderr, flush=True)
+    return _INTERRUPTED

@@ -12,6 +12,8 @@ from typing import TYPE_CHECKING, Protocol, runtime_checkable
 
 import torch
 
+from . import limits
+
 if TYPE_CHECKING:
     from ..parallel.files import FileRef
     from ..workers.caller.config import ParallelConfig
@@ -31,6 +33,10 @@ class Lora:
     file: FileRef
     strength: float = 1.0
 
+    def __post_init__(self) -> None:
+        if not math.isfinite(self.strength):
+            raise ValueError(f"The strength of {self.file['name']} is {self.strength}. Use a number such as 1.")
+
 
 @dataclass(frozen=True, eq=False)
 class Settings:
@@ -48,10 +54,18 @@ class Settings:
     loras: tuple[Lora, ...] = ()
 
     def __post_init__(self) -> None:
-        for name in ("width", "height", "frames", "frame_rate", "steps", "guidance", "audio_guidance"):
-            value = getattr(self, name)
-            if value is not None and not (math.isfinite(value) and value > 0):
+        for name in limits.RANGES:
+            if (value := getattr(self, name)) is None:
+                continue
+            if not 0 < value < math.inf:
                 raise ValueError(f"{name} is {value}, but must be above 0. {UNSET} for the model's default.")
+            limits.check_range(name, value)
+        if self.width and self.height and self.frames:
+            limits.check_video_size(self.width, self.height, self.frames, self.frame_rate)
+        if self.image is not None and self.image.ndim == 3:
+            limits.check_image_size(self.image.shape[1], self.image.shape[0])
+            if not self.image.sum().isfinite():
+                raise ValueError("The image has values that are not finite. Mend the node that made it.")
         if not 0 <= self.seed < 2**64:
             raise ValueError(f"seed is {self.seed}, but must be between 0 and {2**64 - 1}.")
 
@@ -124,6 +138,9 @@ class Pipeline(Protocol):
 
         The stages check for themselves; this lets a caller that knows the whole job fail before `encode`.
         """
+
+    def check_prompt(self, text: str) -> None:
+        """Likewise for a prompt or its negative."""
 
     def encode(self, text: str, negative: str | None = None) -> Prompt:
         """Run the text encoder. None stands for the model's default negative prompt."""

@@ -17,26 +17,47 @@ _CHANNEL_LAYOUTS = {1: "mono", 2: "stereo"}
 
 def check_output(path: Path) -> None:
     """Refuse a path that `write_mp4` could not write, so that a long job does not fail at its very end."""
-    if path.suffix.lower() != ".mp4":
+    if not path.name.lower().endswith(".mp4"):
         raise ValueError(f"The output {path} must end in .mp4.")
-    if path.is_dir():
+    if os.path.isdir(path):
         raise ValueError(f"The output {path} is a folder. Name a file.")
-    if not path.parent.is_dir():
+    if not os.path.isdir(path.parent):
         raise ValueError(f"The output's folder {path.parent} does not exist. Create it first.")
-    if not os.access(path.parent, os.W_OK):
-        raise ValueError(f"The output's folder {path.parent} is not writable. Choose another.")
+    trial = _partial_beside(path)
+    try:
+        trial.touch(exist_ok=False)
+    except OSError as error:
+        raise ValueError(
+            f"The output's folder {path.parent} is not writable ({error.strerror}). Choose another."
+        ) from None
+    try:  # only the file system knows which names it takes
+        if not os.path.lexists(path):
+            trial = trial.rename(path)
+    except (OSError, ValueError) as error:
+        reason = getattr(error, "strerror", error)
+        raise ValueError(f"The output cannot be called {path.name!r} ({reason}). Choose another name.") from None
+    finally:
+        trial.unlink()
 
 
 def write_mp4(video: Video, path: Path) -> None:
     """H.264 with AAC sound. An existing file is replaced only once the new one is whole."""
-    check_output(path)
-    partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}.part")
+    partial = _partial_beside(path)
     try:
-        with av.open(str(partial), "w", format="mp4") as container:
+        # Given a name, FFmpeg would read what stands before a colon as a protocol.
+        with partial.open("wb") as file, av.open(file, "w", format="mp4") as container:
             _encode(video, container)
-        partial.replace(path)
-    finally:
+    except BaseException:
         partial.unlink(missing_ok=True)
+        raise
+    try:
+        partial.replace(path)
+    except OSError as error:  # on Windows, a player may hold the old file open
+        raise OSError(f"{path} could not be replaced ({error.strerror}). The video is in {partial}.") from None
+
+
+def _partial_beside(path: Path) -> Path:
+    return path.with_name(f"splitreel-{secrets.token_hex(4)}.mp4")
 
 
 def _encode(video: Video, container: av.container.OutputContainer) -> None:

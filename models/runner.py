@@ -6,7 +6,7 @@ import logging
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -132,7 +132,8 @@ class TransformerRunner(ModelRunner):
         if version != self._lora_version:
             self._lora_version, self._plans = _UNKNOWN, {}  # should the change fail half-way
             self.adapter.drop_caches()
-            self.adapter.set_loras(ctx, loras, self.weights)
+            self.lora_files = {}
+            self.adapter.set_loras(replace(ctx, located=self.lora_files), loras, self.weights)
             self._lora_version = version
 
     def _plan_call(self, ctx: WorkerContext, inputs: Any, work: Workload) -> _Plan:

@@ -17,6 +17,7 @@ from ..models.comfyui import caller_copy
 from ..parallel import memory
 from ..workers.caller import executors
 from ..workers.caller.app_hooks import AppHooks, is_in_background, set_hooks
+from .loaded_files import watch_loaders
 
 _ours = threading.local()  # `asking` is set while room is being made for the workers themselves
 _loaded_with_a_proxy: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -56,6 +57,7 @@ def unload_idle_models(device: torch.device, num_bytes: int | None) -> None:
 def install() -> None:
     """ComfyUI has no hook for unloading, so three of its functions are wrapped. Each still does all that it did."""
     set_hooks(ComfyHooks())
+    watch_loaders()
     free_memory, load_models_gpu, unload_all_models = mm.free_memory, mm.load_models_gpu, mm.unload_all_models
 
     @functools.wraps(free_memory)

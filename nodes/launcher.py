@@ -34,13 +34,13 @@ class SplitreelLauncher(io.ComfyNode):
             search_aliases=["multi gpu", "multigpu", "parallel", "sequence parallel", "distributed", "workers", "ltx"],
             inputs=[
                 io.MatchType.Input("model", model, optional=True, tooltip="An LTX model, or a Splitreel pipeline."),
-                io.Vae.Input("vae", optional=True, tooltip="The video VAE, to decode on the workers too."),
                 io.String.Input(
                     "devices",
                     default="auto",
                     optional=True,
                     tooltip='"auto" for all GPUs, a list such as "0,2", "cpu:N" for N CPU workers, or "cluster:NAME".',
                 ),
+                io.Vae.Input("vae", optional=True, tooltip="The video VAE, to decode on the workers too."),
                 choice(
                     "weights",
                     WEIGHT_MODES,

@@ -263,7 +263,7 @@ class ModelLink:
         version = f"{patcher.patches_uuid} {patcher.force_cast_weights} {self._hooks_version if hooked else ''}"
         is_plain = not (patcher.patches or hooked or patcher.force_cast_weights)
         if self._loras["lora_version"] != (None if is_plain else version):
-            own = self._weight_patches_of(patcher)
+            own = loras.applied_by_stock(self._weight_patches_of(patcher), self.stock.model)
             patches = own | {key: own.get(key, []) + more for key, more in hooked.items()}
             sent = loras.for_sending(patches, patcher.force_cast_weights, version)
             self._loras = {"loras": sent, "lora_version": None if is_plain else version}

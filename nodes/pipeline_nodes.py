@@ -18,9 +18,9 @@ from comfy_api.latest import io, ui
 
 from ..models.pipeline import DECODERS, Latents, Lora, Pipeline, Progress, Prompt, Settings, Video
 from ..models.pipeline_folders import find_pipelines, naming_missing_libraries, open_pipeline
-from ..parallel.files import FileRef, file_ref
+from ..parallel.files import FileRef, file_ref, stamp
 from .queueing import pipeline_folders_of
-from .summary import say
+from .summary import say, showing_warnings
 
 CATEGORY = "Splitreel"
 PipelineSocket = io.Custom("SPLITREEL_PIPELINE")
@@ -87,11 +87,13 @@ class SplitreelEncodePrompt(io.ComfyNode):
                 ),
             ],
             outputs=[PromptSocket.Output("prompt", tooltip="Both texts, encoded for this pipeline.")],
+            hidden=[io.Hidden.unique_id],
         )
 
     @classmethod
     def execute(cls, pipeline: Pipeline, text: str, negative: str) -> io.NodeOutput:
-        return io.NodeOutput(pipeline.encode(text, negative if negative.strip() else None))
+        with showing_warnings(cls.hidden.unique_id):
+            return io.NodeOutput(pipeline.encode(text, negative if negative.strip() else None))
 
 
 class SplitreelSample(io.ComfyNode):
@@ -127,6 +129,10 @@ class SplitreelSample(io.ComfyNode):
             ],
             outputs=[_latents_output()],
         )
+
+    @classmethod
+    def fingerprint_inputs(cls, lora: str | None = None, **_: Any) -> str:
+        return _lora_stamp(lora)
 
     @classmethod
     def execute(
@@ -167,6 +173,10 @@ class SplitreelRefine(io.ComfyNode):
             ],
             outputs=[_latents_output()],
         )
+
+    @classmethod
+    def fingerprint_inputs(cls, lora: str | None = None, **_: Any) -> str:
+        return _lora_stamp(lora)
 
     @classmethod
     def execute(
@@ -211,7 +221,8 @@ class SplitreelDecode(io.ComfyNode):
 
     @classmethod
     def execute(cls, pipeline: Pipeline, latents: Latents, decoder: str) -> io.NodeOutput:
-        return io.NodeOutput(*_video_values(pipeline.decode(latents, decoder, _progress())))
+        with showing_warnings(cls.hidden.unique_id):
+            return io.NodeOutput(*_video_values(pipeline.decode(latents, decoder, _progress())))
 
 
 class SplitreelSetupCheck(io.ComfyNode):
@@ -335,6 +346,12 @@ def _folder_ref(name: str) -> FileRef:
     if path is None:
         raise ValueError(f"{name!r} is not a pipeline in ComfyUI's models/{_FOLDER_KIND} folder. Download it there.")
     return file_ref(path, f"{_FOLDER_KIND}/{name}")
+
+
+def _lora_stamp(name: str | None) -> str:
+    """So that a LoRA which was saved again is not answered from ComfyUI's cache."""
+    is_listed = name in folder_paths.get_filename_list("loras")
+    return stamp(Path(folder_paths.get_full_path("loras", name) or "")) if is_listed else ""
 
 
 def _loras(name: str, strength: float) -> tuple[Lora, ...]:

@@ -7,21 +7,22 @@ and one is taken if it gives the same layers, settings and weights.
 from __future__ import annotations
 
 import logging
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import comfy.sd
-import folder_paths
 import torch
 from torch import nn
 
 from ..models.comfyui import gguf_files, loaders
 from ..models.comfyui.likeness import WeightSamples, first_other_setting
+from ..parallel.files import stamps_in
 from ..parallel.weights.checkpoint import map_safetensors
 from .causes import NETWORK_PREFIX
-from .culprits import Cause, Node, running_prompt, upstream_of
+from .culprits import Cause, running_prompt, upstream_of
+from .loaded_files import changed_files, files_named, stamps_when_loaded
 
 logger = logging.getLogger("splitreel")
 
@@ -41,6 +42,9 @@ class Source:
     prefix: str  # of the module's weights in the patcher
 
     def changed_weights(self, patcher: Any, module: nn.Module) -> Iterator[Cause]:
+        if changed := list(changed_files(stamps_in(self.origin) | stamps_when_loaded(patcher))):
+            yield from changed
+            return  # its weights may be views of that file, which are not safe to read
         originals = {key.removeprefix(self.prefix): kept.weight for key, kept in patcher.backup.items()}
         if name := self.samples.first_changed(module, originals):
             what = f"the weight {name}, which differs from the one in {self.origin['file']['name']}"
@@ -52,6 +56,8 @@ def find_source(
 ) -> Source | Cause:
     """`module` is the network or the VAE inside `patcher`, which went into the launcher's `input_name`."""
     prefix = NETWORK_PREFIX if input_name == "model" else ""
+    if changed := next(changed_files(stamps_when_loaded(patcher)), None):
+        return changed
 
     def source_of(call: loaders.LoaderCall) -> Source:
         path = Path(call[1][0])
@@ -78,7 +84,9 @@ def find_source(
 
 def find_gguf_source(patcher: Any, network: Any, launcher_id: str | None) -> Source | Cause:
     """For a network whose layers are ComfyUI-GGUF's."""
-    for path in _files_named(upstream_of(launcher_id, "model"), ["unet_gguf"]):
+    if changed := next(changed_files(stamps_when_loaded(patcher)), None):
+        return changed
+    for path in files_named(upstream_of(launcher_id, "model"), ["unet_gguf"]):
         stored = {name: tensor.data for name, tensor in gguf_files.map_file(path).items()}
         source = Source(gguf_files.describe(path, patcher.model), None, WeightSamples(stored, network), NETWORK_PREFIX)
         if not source.samples.lacking and not any(source.changed_weights(patcher, network)):
@@ -87,7 +95,7 @@ def find_gguf_source(patcher: Any, network: Any, launcher_id: str | None) -> Sou
 
 
 def model_files_in_prompt() -> Iterator[Path]:
-    files = _files_named(running_prompt().nodes.values(), _STOCK_LOADERS["model"])
+    files = files_named(running_prompt().nodes.values(), _STOCK_LOADERS["model"])
     return filter(_is_safetensors, files)
 
 
@@ -95,20 +103,11 @@ def _is_safetensors(path: Path) -> bool:
     return path.suffix.lower() in (".safetensors", ".sft")
 
 
-def _files_named(nodes: Iterable[Node], folders: Collection[str]) -> Iterator[Path]:
-    """Only files that ComfyUI lists in its models folders are tried, never a path from a widget."""
-    for node in nodes:
-        for value in node["inputs"].values():
-            for folder in folders:
-                if isinstance(value, str) and value in folder_paths.get_filename_list(folder):
-                    yield Path(folder_paths.get_full_path(folder, value))
-
-
 def _likely_calls(patcher: Any, input_name: str, launcher_id: str | None) -> Iterator[loaders.LoaderCall]:
     fast_fp8 = input_name == "model" and patcher.model.model_config.optimizations.get("fp8")
     options = [{"fp8_optimizations": True} if fast_fp8 else {}] if input_name == "model" else []
     for folder, loader in _STOCK_LOADERS[input_name].items():
-        for path in _files_named(upstream_of(launcher_id, input_name), [folder]):
+        for path in files_named(upstream_of(launcher_id, input_name), [folder]):
             yield getattr(comfy.sd, loader), (str(path), *options)
 
 

@@ -7,8 +7,12 @@ only its cache providers when a prompt ends, so the line comes from a provider t
 from __future__ import annotations
 
 import functools
+import html
 import logging
+import logging.handlers
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import comfy.model_management as mm
@@ -28,6 +32,7 @@ _NO_WORK = "No work reached the workers in this run"
 _GROWING = ("calls", "seconds", "wait_seconds", "last_error_at", "times_noted")
 _ENDING = ""
 _said: dict[str, str] = {}  # in the running prompt, by node id; and how it has ended, if not well
+_warned: set[str] = set()  # the nodes that show a warning
 
 
 @functools.cache
@@ -49,6 +54,22 @@ def watch_prompts() -> None:
 def say(node_id: str, text: str) -> None:
     """Show `text` at the foot of a node that is no launcher, once the running prompt has ended."""
     _said[node_id] = text
+
+
+@contextmanager
+def showing_warnings(node_id: str) -> Iterator[None]:
+    """What is logged as a warning inside also appears on the node."""
+    records = logging.handlers.BufferingHandler(capacity=100)
+    records.setLevel(logging.WARNING)
+    logger.addHandler(records)
+    try:
+        yield
+    finally:
+        logger.removeHandler(records)
+        text = "\n".join(record.getMessage() for record in records.buffer)
+        if text or node_id in _warned:
+            PromptServer.instance.send_progress_text(html.escape(text), node_id)
+        _warned.add(node_id) if text else _warned.discard(node_id)
 
 
 def _line(run: dict[str, Any]) -> str:

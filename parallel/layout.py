@@ -33,13 +33,15 @@ class Layout:
             raise ValueError(f"Every degree of a layout must be at least 1, not {self!r}.")
         if self.relay and (self.ulysses > 1 or self.ring == 1):
             raise ValueError("Only a plain ring can relay: set ring to 2 or more and leave ulysses out.")
-        if len(self.ranks) != self.workers:
+        if self.shares and len(self.ranks) != self.workers:
             raise ValueError(f"A layout for {self.workers} workers needs as many shares above 0, not {self.shares}.")
 
     @classmethod
     def parse(cls, text: str) -> Layout:
         """Read the form that `str` writes, such as "batch=2 ring=2 chunks=4 relay" or "ulysses=2 shares=70:30"."""
         words, fields = text.lower().replace(",", " ").split(), dict[str, Any]()
+        if len({word.partition("=")[0] for word in words}) < len(words):
+            raise ValueError(f'The layout "{text}" gives one setting twice. Leave one out.')
         for word in words or [""]:
             if word == "relay":
                 fields["relay"] = True

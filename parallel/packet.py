@@ -68,10 +68,15 @@ class Packet:
 
 
 def unpack(header: bytes | bytearray, memory: torch.Tensor) -> Any:
-    """The message of a packet. Its tensors are on the CPU, and are views of the uint8 `memory`."""
+    """The message of a packet. Its tensors are on the CPU, and are views of the uint8 `memory`.
+
+    Raises ValueError for anything that no `Packet` would hold.
+    """
 
     def decode(node: dict[str, Any]) -> Any:
         ((kind, value),) = node.items()
+        if kind != "dtype" and not isinstance(value, list):
+            raise TypeError(f"a {kind} is not given as a {type(value).__name__}")
         if kind == "dict":
             return dict(value)
         if kind == "record":
@@ -82,7 +87,10 @@ def unpack(header: bytes | bytearray, memory: torch.Tensor) -> Any:
             return (slice if kind == "slice" else range)(*value)
         return _DTYPES[value] if kind == "dtype" else _SEQUENCES[kind](value)
 
-    return json.loads(header, object_hook=decode)
+    try:
+        return json.loads(header, object_hook=decode)
+    except (TypeError, LookupError, RuntimeError, OverflowError) as error:
+        raise ValueError(f"malformed message: {error!r}") from None
 
 
 def check_plain(value: Any) -> None:
@@ -128,6 +136,8 @@ def _encode(value: Any, place: Callable[[torch.Tensor], int]) -> Any:
 
 
 def _view(memory: torch.Tensor, offset: int, dtype: torch.dtype, shape: list[int]) -> torch.Tensor:
+    if not all(type(number) is int and number >= 0 for number in (offset, *shape)):
+        raise ValueError("a tensor's place and shape are counts")
     count = math.prod(shape) * dtype.itemsize
     if count == 0:
         return torch.empty(shape, dtype=dtype, device="cpu")

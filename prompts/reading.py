@@ -38,7 +38,7 @@ def prompt_in(document: Any) -> Prompt:
     _check_depth(document)
     for node_id, node in prompt.items():
         is_node = isinstance(node, dict) and isinstance(node.get("inputs"), dict)
-        if not (is_node and isinstance(node.get("class_type", ""), str)):
+        if not (is_node and isinstance(node.get("class_type"), str | None)):
             raise ValueError(f'Its entry "{node_id}" is not a node with a class_type and inputs. {_EXPORT}')
     return prompt
 

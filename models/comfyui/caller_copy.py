@@ -14,6 +14,7 @@ import torch
 from comfy.cli_args import args
 from torch import nn
 
+from ...parallel.files import Stamps, first_changed, require_unchanged, stamps_in
 from ...parallel.group import as_bytes
 from ...parallel.weights.inventory import take_apart
 from .loaders import LoaderCall, mapping_model
@@ -21,6 +22,7 @@ from .loaders import LoaderCall, mapping_model
 # By network, then by weight name: the device and the dtype that each released weight had.
 _released: weakref.WeakKeyDictionary[nn.Module, dict[str, tuple[torch.device, torch.dtype]]]
 _released = weakref.WeakKeyDictionary()
+_files: weakref.WeakKeyDictionary[nn.Module, Stamps] = weakref.WeakKeyDictionary()  # of which those are now views
 
 
 def prepare_for(patchers: list[Any]) -> None:
@@ -30,14 +32,15 @@ def prepare_for(patchers: list[Any]) -> None:
         if link is None:
             _restore(patcher)
         elif link.source.call and all(link.stock.model is not other.model for other in patchers):
-            _release(link.stock, link.source.call)
+            _release(link.stock, link.source.call, stamps_in(link.source.origin))
 
 
-def _release(patcher: Any, call: LoaderCall) -> None:
+def _release(patcher: Any, call: LoaderCall, files: Stamps) -> None:
     """Free the device memory of `patcher`'s network. A weight that no longer equals the file's stays where it is."""
     network = patcher.model.diffusion_model
-    if not (args.highvram or args.gpu_only) or network in _released:
+    if not (args.highvram or args.gpu_only) or network in _released or first_changed(files):
         return
+    _files[network] = files
     mm.unload_model_and_clones(patcher)  # takes LoRAs off
     loader, arguments, *index = call
     with mapping_model():
@@ -57,6 +60,7 @@ def _restore(patcher: Any) -> None:
     network = getattr(patcher.model, "diffusion_model", None)
     if not isinstance(network, nn.Module) or network not in _released:
         return
+    require_unchanged(_files[network])
     released = _released[network]
     for device in {device for device, _ in released.values()}:
         mm.free_memory(patcher.model_size(), device)

@@ -56,14 +56,25 @@ _bundles: weakref.WeakValueDictionary[str, _Bundle] = weakref.WeakValueDictionar
 
 
 def unsendable(patches: Patches) -> Iterator[str]:
-    """The weights whose patches hold code, or need the unpatched weights of the whole model."""
+    """The weights whose patches hold code, change their shape, or need the unpatched weights of the whole model."""
     for key, entries in patches.items():
         try:
             check_plain(_without_adapters(entries))
-            if any(_kind_of(patch) == "model_as_lora" for _, patch, *_ in entries):
+            if any(_kind_of(patch) == "model_as_lora" or _reshapes(patch, key) for _, patch, *_ in entries):
                 yield key
         except NotPlainData:
             yield key
+
+
+def applied_by_stock(patches: Patches, model: torch.nn.Module) -> Patches:
+    """Loading skips buffers, and the weights of a module whose children have weights too, such as a block's table."""
+
+    def is_applied(key: str) -> bool:
+        path, _, name = key.rpartition(".")
+        owner = model.get_submodule(path)
+        return name in owner._parameters and all(next(child.parameters(), None) is None for child in owner.children())
+
+    return {key: entries for key, entries in patches.items() if is_applied(key)}
 
 
 def for_sending(patches: Patches, force_cast: bool, version: str) -> dict[str, Any]:
@@ -101,8 +112,9 @@ def on_worker(sent: SentLoras, patcher: Any, ctx: WorkerContext) -> dict[str, Pa
     patcher.patches, patches, merged = {}, {}, MergedFiles(ctx.locate)
     for key, entries in sent["patches"].items():
         path, _, name = key.rpartition(".")
-        if not key.startswith("diffusion_model.") or not _stock_would_patch(owner := patcher.model.get_submodule(path)):
+        if not key.startswith("diffusion_model."):
             continue
+        owner = patcher.model.get_submodule(path)
         rebuilt, num_bytes = _rebuilt(entries, tensors, merged)
         if isinstance(owner, GgufLinear) and owner.quantisation and name == "weight":
             owner.patches = rebuilt
@@ -117,9 +129,10 @@ def _kind_of(patch: object) -> str | None:
     return patch[0] if isinstance(patch, tuple) and isinstance(patch[0], str) else None
 
 
-def _stock_would_patch(owner: torch.nn.Module) -> bool:
-    """ComfyUI skips the weights of a module whose children have weights too, such as a block."""
-    return all(next(child.parameters(), None) is None for child in owner.children())
+def _reshapes(patch: Any, key: str) -> bool:
+    if _kind_of(patch) == "diff":
+        return len(patch[1]) > 1 and bool(patch[1][1]["pad_weight"])
+    return hasattr(patch, "calculate_shape") and patch.calculate_shape(key) is not None
 
 
 def _without_adapters(entries: list[Any]) -> list[Any]:
@@ -164,4 +177,4 @@ def _digest(tensor: torch.Tensor) -> str:
     data = as_bytes(tensor.detach().cpu().contiguous()).numpy()
     threads = blake3.AUTO if len(data) >= _THREADED_FROM_BYTES else 1
     hasher = blake3(f"{tensor.dtype} {list(tensor.shape)}".encode(), max_threads=threads)
-    return _TENSOR_PREFIX + hasher.update(data).hexdigest(16)
+    return _TENSOR_PREFIX + hasher.update(data.data).hexdigest(16)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -14,15 +15,19 @@ import torch
 from ...parallel.files import FileRef, file_ref
 from ...workers.caller import executors
 from ...workers.caller.config import ParallelConfig
+from ...workers.worker.context import WorkerContext
 from ..guard import find_changes
 from ..pipeline import Lora
 from .decode import decode_on_workers
 from .folder import build_empty, map_tensors
-from .lora import parts_changed_by
+from .lora import apply_loras
+from .lora_names import parts_changed_by
 from .transformer import RemoteTransformer
 
 # Of each tensor, so many values at each end are compared with the file: reading it all would take minutes.
 _COMPARED = 256
+_PARTS = ("transformer", "connectors")
+_adapted: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()  # connectors whose LoRAs are ours
 
 
 def attach(pipe: Any, parallel_config: ParallelConfig, loras: Sequence[Lora], undo: ExitStack) -> None:
@@ -34,12 +39,12 @@ def attach(pipe: Any, parallel_config: ParallelConfig, loras: Sequence[Lora], un
         raise ValueError(
             f"{type(pipe).__name__} is not an LTX pipeline. Give one of diffusers' LTX or LTX-2 pipelines."
         )
-    for lora in loras:
-        if transformer is None or parts_changed_by(Path(lora.file["path"])) != {"transformer"}:
-            raise ValueError(
-                f"{lora.file['name']} changes more than this pipeline's transformer. Apply it with load_lora_weights, "
-                "fuse_lora and unload_lora_weights, save the pipeline, and load it from there."
-            )
+    changed = {part: [lora for lora in loras if part in parts_changed_by(Path(lora.file["path"]))] for part in _PARTS}
+    for part, some in changed.items():
+        if some and getattr(pipe, part, None) is None:
+            raise ValueError(f"{some[0].file['name']} changes the {part}, which this pipeline lacks. Leave it out.")
+    if changed["connectors"] and getattr(pipe.connectors, "peft_config", None) and pipe.connectors not in _adapted:
+        raise ValueError("The connectors have LoRAs loaded. Give them as workers.put(pipe, loras={file: 1.0}) instead.")
 
     if transformer is not None and not isinstance(transformer, RemoteTransformer):
         handle = RemoteTransformer(parallel_config, _files_of(transformer), transformer.dtype).to(transformer.device)
@@ -50,10 +55,27 @@ def attach(pipe: Any, parallel_config: ParallelConfig, loras: Sequence[Lora], un
     if transformer is not None:
         if pipe.transformer.handle.parallel_config != parallel_config:
             raise ValueError("This pipeline is already on other workers. Leave their `with` block first.")
-        pipe.transformer.loras = loras
+        pipe.transformer.loras = changed["transformer"]
+    if (connectors := getattr(pipe, "connectors", None)) is not None:
+        _adapt_connectors(connectors, changed["connectors"], undo)
     for model in decoders:
         if not hasattr(getattr(vars(model).get("decode"), "__self__", None), "close"):  # pipelines may share a VAE
             undo.callback(decode_on_workers(model, parallel_config).close)
+
+
+def _adapt_connectors(connectors: Any, loras: Sequence[Lora], undo: ExitStack) -> None:
+    """The connectors run once per prompt, so they stay in the caller."""
+    if connectors in _adapted:
+        _adapted.remove(connectors)
+        connectors.unload_lora()
+    if loras:
+        _adapted.add(connectors)
+        undo.callback(_adapt_connectors, connectors, (), undo)
+        apply_loras(WorkerContext.alone(), connectors, "connectors", [(lora.file, lora.strength) for lora in loras])
+        for name, weight in connectors.named_parameters():
+            if ".lora_" in name:  # off the file, and like the layer's own
+                own = connectors.get_submodule(name.partition(".lora_")[0]).base_layer.weight
+                weight.data = weight.data.to("cpu" if own.is_meta else own.device, own.dtype, copy=True)
 
 
 def _make_room(encoder: torch.nn.Module, _arguments: Any) -> None:

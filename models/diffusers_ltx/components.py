@@ -15,6 +15,7 @@ from diffusers.models.modeling_outputs import AutoencoderKLOutput
 from ...parallel.files import FileRef, child
 from ...workers.caller.config import ParallelConfig
 from ...workers.caller.model_handle import ModelHandle
+from ..finite import require_finite
 from ..pipeline import Lora, Progress
 from .decode import decode_on_workers
 from .folder import count_parameters, load_hollow
@@ -43,6 +44,7 @@ class Components:
 
         def encode(pixels: torch.Tensor) -> AutoencoderKLOutput:  # holds no `self`, so that handles go without a cycle
             posterior = small.call("encode_image", {"room": room, "pixels": pixels}, working_bytes=room)[0]
+            require_finite(posterior, "Encoding the image", "vae")
             return AutoencoderKLOutput(DiagonalGaussianDistribution(posterior))
 
         vae.encode = encode
@@ -61,6 +63,7 @@ class Components:
     def encode_texts(self, texts: list[str], loras: Sequence[Lora] = ()) -> dict[str, torch.Tensor]:
         files = [(lora.file, lora.strength) for lora in loras]
         features = self._run_small("encode_texts", "text_encoder", texts=texts, loras=files)
+        require_finite(features["embeddings"], "Encoding the prompt", "text_encoder/ or connectors", loras)
         for text, full in zip(texts, features.pop("full"), strict=True):
             if full:
                 limit = features["mask"].shape[1]
@@ -69,7 +72,9 @@ class Components:
         return {name: tensor.clone() for name, tensor in features.items()}
 
     def upsample(self, latents: torch.Tensor) -> torch.Tensor:
-        return self._run_small("upsample", "latent_upsampler", latents=latents)
+        enlarged: torch.Tensor = self._run_small("upsample", "latent_upsampler", latents=latents)
+        require_finite(enlarged, "Upsampling", "latent_upsampler")
+        return enlarged
 
     def decode_audio(self, latents: torch.Tensor) -> tuple[torch.Tensor, int]:
         waveform, sample_rate = self._run_small("decode_audio", "vocoder", latents=latents)
@@ -82,7 +87,9 @@ class Components:
             self._decoders[part] = model, decode_on_workers(model, self._parallel_config, child(self._folder, part))
         model, decoding = self._decoders[part]
         decoding.progress = progress
-        return model.decode(latents.to(self.dtype), **options).sample
+        pixels: torch.Tensor = model.decode(latents.to(self.dtype), **options).sample
+        require_finite(pixels, "Decoding", part)
+        return pixels
 
     def _run_small(self, method: str, part: str, **arguments: Any) -> Any:
         room = self._room(part)

@@ -9,7 +9,6 @@ from typing import Any
 
 import diffusers
 import torch
-from accelerate import init_empty_weights
 
 from ...parallel.weights.checkpoint import (
     DOWNLOAD_AGAIN,
@@ -21,6 +20,7 @@ from ...parallel.weights.checkpoint import (
     shard_files,
 )
 from ...parallel.weights.inventory import ModelWeights
+from ..hollow import HollowLayers
 
 VIDEO_TRANSFORMER = "LTXVideoTransformer3DModel"
 AUDIO_VIDEO_TRANSFORMER = "LTX2VideoTransformer3DModel"
@@ -121,7 +121,7 @@ def build_empty(part: Path, **leave_out: int) -> Any:
     module_class: Any = getattr(diffusers, name, None) or getattr(diffusers.pipelines.ltx2, name, None)
     if diffusers.ModelMixin not in getattr(module_class, "__mro__", ()):
         raise ValueError(f"{part} holds a {name!r}, which diffusers {diffusers.__version__} lacks. Upgrade diffusers.")
-    with init_empty_weights(include_buffers=False):
+    with HollowLayers():
         module = module_class.from_config(config | leave_out)
     module.register_to_config(**{name: config[name] for name in leave_out})
     return module.eval().requires_grad_(False)

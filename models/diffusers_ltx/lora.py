@@ -4,40 +4,18 @@ from __future__ import annotations
 
 import hashlib
 import json
+import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import diffusers
 import torch
+from peft.utils.other import get_pattern_key
 
 from ...parallel.files import FileRef
 from ...parallel.weights.checkpoint import map_safetensors, read_header
 from ...workers.worker.context import WorkerContext
-
-_PREFIXES = {
-    "transformer": ("transformer.", "diffusion_model."),
-    "connectors": ("connectors.", "text_embedding_projection."),
-}
-_FACTORS = (".lora_A.weight", ".lora_B.weight")
-
-
-def parts_changed_by(file: Path) -> set[str]:
-    """Which of a pipeline's components the LoRA changes, from its header alone."""
-    if file.suffix.lower() not in (".safetensors", ".sft"):
-        raise ValueError(f"{file.name} is not a .safetensors file, which pipelines need a LoRA to be.")
-    parts = set()
-    for name in read_header(file).tensors:
-        part = next((part for part, prefixes in _PREFIXES.items() if name.startswith(prefixes)), None)
-        if part is None or not _usual_name(name).endswith((*_FACTORS, ".alpha")):
-            raise ValueError(
-                f"{file.name} is not an LTX LoRA that pipelines can apply: it has the tensor {name}. "
-                "Choose a plain LoRA for this model, or use it with ComfyUI's own loaders."
-            )
-        parts.add(part)
-    if not parts:
-        raise ValueError(f"{file.name} holds no tensors. Download it again.")
-    return parts
+from .lora_names import layers_in, parts_changed_by
 
 
 def apply_loras(ctx: WorkerContext, module: Any, part: str, loras: Sequence[tuple[FileRef, float]]) -> None:
@@ -55,46 +33,56 @@ def apply_loras(ctx: WorkerContext, module: Any, part: str, loras: Sequence[tupl
     present = set(getattr(module, "peft_config", ()))
     if unwanted := present - files.keys():
         module.delete_adapters(sorted(unwanted))
-    for name, file in files.items():
-        if name not in present:
-            factors, metadata = _read(file, part, module)
-            _check_fit(file, factors, part, module)
-            module.load_lora_adapter(factors, prefix=part, adapter_name=name, metadata=metadata, low_cpu_mem_usage=True)
+    for name in sorted(files.keys() - present):
+        _load(module, part, files[name], name)
     if strengths:
         module.set_adapters(list(strengths), list(strengths.values()))
     module.eval().requires_grad_(False)
 
 
-def _usual_name(name: str) -> str:
-    return name.replace(".lora_down.", ".lora_A.").replace(".lora_up.", ".lora_B.")
-
-
-def _read(file: Path, part: str, module: Any) -> tuple[dict[str, torch.Tensor], dict[str, Any] | None]:
-    stored = map_safetensors(file)
-    tensors = {_usual_name(name): tensor for name, tensor in stored.items() if name.startswith(_PREFIXES[part])}
-    metadata = (read_header(file).metadata or {}).get("lora_adapter_metadata")
-
-    # ComfyUI's trainers store a scale of alpha / rank beside the factors, which diffusers' LTX loaders refuse.
-    for name in [name for name in tensors if name.endswith(".alpha")]:
-        alpha, up = tensors.pop(name), name.removesuffix(".alpha") + ".lora_B.weight"
-        if up in tensors and alpha.item() != tensors[up].shape[1]:
-            tensors[up] = tensors[up] * (alpha.item() / tensors[up].shape[1])
-
-    video_only = isinstance(module, diffusers.LTXVideoTransformer3DModel)
-    loader = diffusers.loaders.LTXVideoLoraLoaderMixin if video_only else diffusers.loaders.LTX2LoraLoaderMixin
-    factors = {name: tensor for name, tensor in loader.lora_state_dict(tensors).items() if name.startswith(f"{part}.")}
-    return factors, json.loads(metadata) if metadata else None
-
-
-def _check_fit(file: Path, factors: dict[str, torch.Tensor], part: str, module: Any) -> None:
-    layers = dict(module.named_modules(prefix=part))
-    for name in {name.rsplit(".lora_", 1)[0] for name in factors}:
-        down, up = (factors.get(name + suffix) for suffix in _FACTORS)
-        if down is None or up is None:
-            raise ValueError(f"{file.name} has only one of the two factors for {name}. Download it again.")
-        features = tuple(getattr(layers.get(name), side, None) for side in ("in_features", "out_features"))
-        if features != (down.shape[-1], up.shape[0]):
+def _load(module: Any, part: str, file: Path, adapter: str) -> None:
+    stored, config = map_safetensors(file), _peft_config(file, part)
+    paths = {path.replace(".", "_"): path for path, _ in module.named_modules()}
+    factors: dict[str, torch.Tensor] = {}
+    alphas: dict[str, float] = {}
+    for key, layer in layers_in(file).items():
+        if layer.part != part:
+            continue
+        down, up, path = stored[layer.tensors["down"]], stored[layer.tensors["up"]], paths.get(key)
+        if path is None or not _fits(module.get_submodule(path), down, up):
             raise ValueError(
-                f"{file.name} was made for another model: its {name} "
-                f"{'does not exist' if name not in layers else 'has another size'} here. Choose a LoRA for this one."
+                f"{file.name} was made for another model: its {layer.name} "
+                f"{'does not exist' if path is None else 'has another size'} here. Choose a LoRA for this one."
             )
+        factors |= {f"{path}.lora_A.weight": _widened(down), f"{path}.lora_B.weight": _widened(up)}
+        alpha = layer.tensors.get("alpha")
+        alphas[path] = stored[alpha].float().item() if alpha else _alpha_in(config, path, len(down))
+    module.load_lora_adapter(factors, prefix=None, adapter_name=adapter, low_cpu_mem_usage=True)
+    for path, value in alphas.items():  # diffusers would guess one alpha for all layers, whatever their ranks
+        module.get_submodule(path).lora_alpha[adapter] = value
+
+
+def _fits(layer: Any, down: torch.Tensor, up: torch.Tensor) -> bool:
+    inputs, outputs = (getattr(layer, side, None) for side in ("in_features", "out_features"))
+    return down.ndim == 2 and down.shape[1] == inputs and up.shape == (outputs, len(down))
+
+
+def _widened(factor: torch.Tensor) -> torch.Tensor:
+    """torch cannot compute in fp8, of which bfloat16 holds every value."""
+    return factor.bfloat16() if factor.element_size() == 1 else factor
+
+
+def _peft_config(file: Path, part: str) -> dict[str, Any]:
+    """The settings that diffusers' trainers save with a LoRA."""
+    try:
+        config = json.loads((read_header(file).metadata or {}).get("lora_adapter_metadata", "{}"))
+        return {name.removeprefix(f"{part}."): value for name, value in config.items()}
+    except (ValueError, AttributeError) as error:
+        raise ValueError(f"{file.name} has damaged lora_adapter_metadata ({error}). Download it again.") from None
+
+
+def _alpha_in(config: dict[str, Any], path: str, rank: int) -> float:
+    """PEFT scales a layer's update by alpha / rank."""
+    by_pattern = config.get("alpha_pattern") or {}
+    alpha = by_pattern.get(get_pattern_key(list(by_pattern), path), config.get("lora_alpha", rank))
+    return float(alpha * math.sqrt(rank) if config.get("use_rslora") else alpha)

@@ -21,11 +21,13 @@ from diffusers.pipelines.ltx2.utils import DEFAULT_NEGATIVE_PROMPT, resolve_defa
 
 from ...parallel.files import FileRef
 from ...workers.caller.config import ParallelConfig
+from ..finite import require_finite_step, sound_if_finite
+from ..limits import check_text
 from ..pipeline import Latents, Lora, Progress, Prompt, Settings, Tier, Video, no_progress
 from . import recipe
 from .components import Components
 from .folder import check_tokenizer, detect_family, read_config, read_schedule, required_parts, weight_files
-from .lora import parts_changed_by
+from .lora_names import parts_changed_by
 
 logger = logging.getLogger("splitreel")
 
@@ -74,9 +76,14 @@ class LtxPipeline:
         if decoder != "auto":
             self._choose_decoder(decoder, last)
 
+    def check_prompt(self, text: str) -> None:
+        check_text(text)
+
     def encode(self, text: str, negative: str | None = None) -> Prompt:
         if negative is None:
             negative = DEFAULT_NEGATIVE_PROMPT if self._has_sound else _VIDEO_NEGATIVE
+        check_text(text)
+        check_text(negative)
         return Prompt(self.family, text, negative, self.components.encode_texts([text, negative]))
 
     def sample(self, prompt: Prompt, settings: Settings, progress: Progress = no_progress) -> Latents:
@@ -123,12 +130,19 @@ class LtxPipeline:
         frames = (
             pixels[0].permute(1, 2, 3, 0).to("cpu", torch.float32, memory_format=torch.contiguous_format, copy=True)
         )
-        sound = () if latents.audio is None else self.components.decode_audio(latents.audio)
+        sound, sample_rate = None, 0
+        if latents.audio is not None:
+            waveform, sample_rate = self.components.decode_audio(latents.audio)
+            sound = sound_if_finite(waveform, "audio_vae/ or vocoder/")
         assert latents.settings.frame_rate is not None
-        return Video(frames.mul_(0.5).add_(0.5).clamp_(0, 1), latents.settings.frame_rate, *sound)
+        return Video(frames.mul_(0.5).add_(0.5).clamp_(0, 1), latents.settings.frame_rate, sound, sample_rate)
 
     def _resolve(self, settings: Settings) -> Settings:
-        _loras_for("transformer", settings)
+        if (on_text := _loras_for("connectors", settings)) and not self._has_sound:
+            name = Path(on_text[0].file["path"]).name
+            raise ValueError(
+                f"{name} was made for LTX-2, whose text connectors it changes. Choose a LoRA for LTX-Video."
+            )
         if settings.steps == 1 and self._schedule.get("shift_terminal"):
             raise ValueError("steps is 1, but this model's schedule has a fixed first and last step. Use 2 or more.")
         return self._recipe.resolve(settings)
@@ -199,11 +213,7 @@ class LtxPipeline:
         steps = arguments["num_inference_steps"]
 
         def after_step(_pipe: Any, index: int, _timestep: Any, tensors: dict[str, Any]) -> dict[str, Any]:
-            if not tensors["latents"].isfinite().all():  # it would decode to a black video
-                raise RuntimeError(
-                    f"Step {index + 1} gave values that are not finite. Lower the guidance or the LoRA's strength, or "
-                    "set kernel to torch; if it persists, the weights are damaged and must be downloaded again."
-                )
+            require_finite_step(tensors["latents"], index + 1, "transformer", pipe.transformer.loras)
             progress(index + 1, steps)
             return tensors
 

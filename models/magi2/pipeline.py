@@ -17,6 +17,7 @@ from torch import Tensor
 
 from ...parallel.files import FileRef
 from ...workers.caller.config import ParallelConfig
+from ..finite import require_finite, require_finite_step, sound_if_finite
 from ..pipeline import Latents, Progress, Prompt, Settings, Tier, Video, no_progress
 from .audio import SAMPLE_RATE, load_audio_decoder, resample
 from .budget import check_decoder, check_transformer
@@ -25,7 +26,7 @@ from .config import PreviewConfig, RefinerConfig, read_config
 from .denoisers import map_transformer
 from .image import fit_image, load_image_encoder
 from .latents import PIXELS_PER_CELL
-from .prompts import DEFAULT_NEGATIVE_PROMPT, format_prompt
+from .prompts import DEFAULT_NEGATIVE_PROMPT, format_prompt, left_out_of
 from .sampler import Predict, add_noise, denoise, upsample
 from .split import Conditioning
 from .text import load_text_model, require_tokenizer
@@ -69,9 +70,14 @@ class Magi2Pipeline:
         if second:
             self._check_refiner(second, _TYPICAL_TEXT_TOKENS)
 
+    def check_prompt(self, text: str) -> None:
+        format_prompt(text)
+
     def encode(self, text: str, negative: str | None = None) -> Prompt:
         negative = DEFAULT_NEGATIVE_PROMPT if negative is None else negative
         wordings = [format_prompt(text), format_prompt(text, with_image=True), format_prompt(negative)]
+        for warning in filter(None, (left_out_of(text), left_out_of(negative))):
+            logger.warning("%s", warning)
         plain, with_image, against = self._workers.encode_texts(wordings)
         features = {
             "text": plain["features"],
@@ -79,6 +85,8 @@ class Magi2Pipeline:
             "image_marker": with_image["marker"],
             "negative": against["features"],
         }
+        for each in (plain, with_image, against):
+            require_finite(each["features"], "Encoding the prompt", "text_encoder")
         return Prompt(self.family, text, negative, features)
 
     def sample(self, prompt: Prompt, settings: Settings, progress: Progress = no_progress) -> Latents:
@@ -90,12 +98,15 @@ class Magi2Pipeline:
         conditioning: Conditioning = {"texts": texts, "images": [], "markers": []}
         if pixels is not None:
             conditioning["images"].append(self._workers.encode_image(pixels)[0])
+            require_finite(conditioning["images"][0], "Encoding the image", "vae")
+            if warning := left_out_of(prompt.text, with_image=True):
+                logger.warning("%s", warning)
             conditioning["markers"].append(prompt.features["image_marker"])
         generator, preview = torch.Generator().manual_seed(settings.seed), self._config.preview
         shapes = (preview.video_channels, *grid_for(settings)), (audio_length(settings), preview.audio_channels)
         noise = [torch.randn(1, *shape, generator=generator) for shape in shapes]
         predict = partial(self._workers.predict_preview, conditioning)
-        video, audio = _run(predict, noise, settings, self._config.sampling.shift, progress)
+        video, audio = _run("preview", predict, noise, settings, self._config.sampling.shift, progress)
         return Latents(video, audio, prompt, settings, generator.get_state())
 
     def refine(self, latents: Latents, settings: Settings, progress: Progress = no_progress) -> Latents:
@@ -107,7 +118,7 @@ class Magi2Pipeline:
         generator, enlarged = latents.generator(), upsample(latents.video, *grid_for(settings)[1:])
         start = add_noise(enlarged, torch.randn(enlarged.shape, generator=generator), sampling.noise_index)
         predict = partial(self._workers.predict_refiner, texts)
-        (video,) = _run(predict, [start], settings, sampling.refiner_shift, progress)
+        (video,) = _run("refiner", predict, [start], settings, sampling.refiner_shift, progress)
         return replace(latents, video=video, settings=settings, generator_state=generator.get_state())
 
     def decode(self, latents: Latents, decoder: str = "auto", progress: Progress = no_progress) -> Video:
@@ -119,13 +130,14 @@ class Magi2Pipeline:
         frames, done = torch.empty(settings.frames, settings.height, settings.width, 3), 0
         with closing(self._workers.decode_video(latents.video)) as runs:
             for run in runs:
+                require_finite(run, "Decoding", "turbo_vae")
                 # The official code truncates to bytes; values on that grid survive any later rounding.
                 target = frames[done : done + run.shape[2]].copy_(run[0].permute(1, 2, 3, 0))
                 target.mul_(0.5).add_(0.5).clamp_(0, 1).mul_(255).floor_().div_(255)
                 done += len(target)
                 progress(done, len(frames))
-        sound = resample(self._workers.decode_audio(latents.audio)).clamp_(-1, 1)
-        return Video(frames, settings.frame_rate, sound, SAMPLE_RATE)
+        sound = sound_if_finite(self._workers.decode_audio(latents.audio), "stable-audio-open-1.0/")
+        return Video(frames, settings.frame_rate, None if sound is None else resample(sound).clamp_(-1, 1), SAMPLE_RATE)
 
     def _require_own(self, prompt: Prompt) -> None:
         if prompt.family != self.family:
@@ -174,16 +186,14 @@ def _reference_pixels(settings: Settings) -> Tensor | None:
 
 
 def _run(
-    predict: Predict, latents: Sequence[Tensor], settings: Settings, shift: float, progress: Progress
+    part: str, predict: Predict, latents: Sequence[Tensor], settings: Settings, shift: float, progress: Progress
 ) -> Sequence[Tensor]:
     assert settings.steps
     progress(0, settings.steps)
     for done, step in enumerate(denoise(predict, latents, _scales(settings), settings.steps, shift), 1):
         latents = step.latents
-        if not all(latent.isfinite().all() for latent in latents):
-            raise RuntimeError(
-                f"MAGI-2's step {done} gave values that are not finite. Lower the guidance, or set kernel to torch; "
-                "if it persists, the weights are damaged and must be downloaded again."
-            )
+        require_finite_step(
+            latents[0], done, part
+        )  # bad sound spreads to the picture in the next step, if there is one
         progress(done, settings.steps)
     return latents

@@ -1,11 +1,12 @@
 """The text that the tokenizer sees: structured prompts flattened as in training, and the mention of an image."""
 
 import json
-import logging
+import re
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-logger = logging.getLogger("splitreel")
+from ..limits import check_text
 
 IMAGE_MARKER = "<Figure 1>"
 _IMAGE_NOTE = f"The first frame refers to {IMAGE_MARKER}"
@@ -20,25 +21,92 @@ DEFAULT_NEGATIVE_PROMPT = (
     "of time with the voice."
 )
 
+_BYTE_ORDER_MARK = "\ufeff"
+_MOST_DEPTH = 32
+_PATHS_SHOWN = 12
 _LOOKS = ("gender", "age_group", "ethnicity", "clothing", "appearance_details")
 
 
 def format_prompt(prompt: str, *, with_image: bool = False) -> str:
     """`prompt` as the model expects it. A JSON object with `global_layer` becomes lines of text."""
+    check_text(prompt)
+    prompt = prompt.lstrip(_BYTE_ORDER_MARK)
     try:
-        tree = json.loads(prompt)
-    except (ValueError, RecursionError) as error:
+        tree = _parse(prompt)
+    except json.JSONDecodeError:
         tree = None
-        if "global_layer" in prompt and not with_image:  # every prompt is worded both ways, and once is enough
-            logger.warning("The prompt looks structured but is not valid JSON (%s). It is read as plain text.", error)
     if not isinstance(tree, dict):
         return f"{prompt}reference_layer:{_IMAGE_NOTE}" if with_image else prompt
+    check_text(json.dumps(tree, ensure_ascii=False, separators=(",", ":")))  # JSON can escape what UTF-8 cannot hold
+    if "global_layer" in _prune(tree) and not _flatten(tree):
+        raise ValueError(f"Nothing is left of this prompt. {left_out_of(prompt)}")
     if with_image:
         tree["reference_layer"] = [_IMAGE_NOTE]
         prompt = json.dumps(tree, ensure_ascii=False)
+    return _flatten(tree) if "global_layer" in _prune(tree) else prompt
+
+
+def left_out_of(prompt: str, *, with_image: bool = False) -> str:
+    """A warning about what `format_prompt` passes over, if anything. `with_image` asks only what an image displaces."""
+    try:
+        tree = _parse(prompt.lstrip(_BYTE_ORDER_MARK))
+    except json.JSONDecodeError as error:
+        is_mistyped = "global_layer" in prompt and not with_image
+        return f"The prompt looks structured but is not valid JSON ({error}). It is read as plain text." * is_mistyped
+    if not isinstance(tree, dict):
+        return ""
+    if with_image:
+        return "The image takes the place of the prompt's reference_layer." * bool(tree.get("reference_layer"))
+    if "global_layer" not in _prune(tree):
+        return ""
+    paths: list[str] = []
+
+    def numbered(node: Any, path: str) -> Any:
+        """With a number in place of each value, so that the result shows which of them were used."""
+        if isinstance(node, dict):
+            return {key: numbered(value, f"{path}.{key}") for key, value in node.items()}
+        if isinstance(node, list):
+            return [numbered(item, f"{path}[{index}]") for index, item in enumerate(node)]
+        if node is None or not str(node).strip():
+            return node
+        paths.append(path[1:])
+        return f"<<{len(paths)}>>"
+
+    used = set(re.findall(r"<<(\d+)>>", _flatten(numbered(tree, ""))))
+    unused = [path for number, path in enumerate(paths, 1) if str(number) not in used]
+    more = f" and {len(unused) - _PATHS_SHOWN} more" * (len(unused) > _PATHS_SHOWN)
+    return (
+        f"MAGI-2's prompt format has no place for {', '.join(unused[:_PATHS_SHOWN])}{more}, so the model does not see "
+        'that. Move the words into {"global_layer": {"description": "..."}}, or write plain text.'
+    ) * bool(unused)
+
+
+def _parse(prompt: str) -> Any:
+    too_deep = ValueError(
+        f"The prompt's JSON is nested over {_MOST_DEPTH} levels deep. Flatten it, or write plain text."
+    )
+    try:
+        tree = json.loads(prompt, object_pairs_hook=_without_repeats)
+    except RecursionError:
+        raise too_deep from None
+    level = [tree]
+    for _ in range(_MOST_DEPTH + 1):
+        nodes = [node.values() if isinstance(node, dict) else node for node in level if isinstance(node, (dict, list))]
+        level = [item for node in nodes for item in node]
+    if level:
+        raise too_deep
+    return tree
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    for key, count in Counter(key for key, _ in pairs).most_common(1):
+        if count > 1:
+            raise ValueError(f"The prompt's JSON has {key!r} twice in one object, so one would be lost. Join them.")
+    return dict(pairs)
+
+
+def _flatten(tree: Any) -> str:
     tree = _prune(tree)
-    if "global_layer" not in tree:
-        return prompt
     notes = [str(note) for note in _items(tree, "reference_layer")]
     lines = [*_setting(tree), *_cast(tree), *_timeline(tree), *notes]
     return "\n".join(line for line in lines if line.strip())

@@ -5,12 +5,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from accelerate import init_empty_weights
 from tokenizers import Regex, pre_tokenizers
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from ...parallel.weights.checkpoint import assign_weights, map_shards, read_json
+from ..hollow import HollowLayers
 from .prompts import IMAGE_MARKER
 
 MAX_TOKENS = 7000
@@ -64,7 +64,7 @@ def load_text_model(folder: Path, width: int) -> Any:
         )
     config.num_hidden_layers -= _UNUSED_LAYERS
     config.layer_types = config.layer_types[: config.num_hidden_layers]
-    with init_empty_weights(include_buffers=False):
+    with HollowLayers():
         model = Qwen3_5TextModel(config)
     model.norm = nn.Identity()
     # A vision-language checkpoint has more than the language model in it.

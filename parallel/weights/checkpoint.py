@@ -118,10 +118,12 @@ def read_header(path: Path) -> Header:
                 raise ValueError("it does not start with a whole safetensors header")
             entries = json.loads(file.read(header_bytes))
             metadata = entries.pop("__metadata__", None)
+            if not all(isinstance(text, str) for text in (metadata or {}).values()):
+                raise ValueError("its metadata is not text")
             tensors = {name: _stored(name, entry, 8 + header_bytes, file_bytes) for name, entry in entries.items()}
         except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
             raise ValueError(f"{path} is cut off or damaged ({error}). {DOWNLOAD_AGAIN}") from None
-    return Header(tensors, metadata)
+    return Header(tensors, metadata or None)
 
 
 def map_safetensors(path: Path) -> dict[str, torch.Tensor]:
@@ -194,7 +196,8 @@ def _stored(name: str, entry: dict[str, Any], data_start: int, file_bytes: int) 
     dtype, shape = SAFETENSORS_DTYPES[entry["dtype"]], tuple(entry["shape"])
     start, stop = entry["data_offsets"]
     is_sound = all(type(number) is int and 0 <= number < 2**48 for number in (start, stop, *shape))
-    if not is_sound or len(shape) > 16 or stop - start != math.prod(shape) * dtype.itemsize:
+    is_sound = is_sound and len(shape) <= 16 and math.prod(filter(None, shape)) < 2**48
+    if not is_sound or stop - start != math.prod(shape) * dtype.itemsize:
         raise ValueError(f"the size of {name} does not match its shape")
     if data_start + stop > file_bytes:
         raise ValueError(f"{name} lies past the file's end")

@@ -6,7 +6,6 @@ from pathlib import Path
 from splitreel.workers.caller.config import ParallelConfig
 from splitreel.workers.caller.model_handle import ModelHandle
 from splitreel.workers.worker.context import ModelRunner
-from support.processes import wait_until
 
 
 def work(devices, method, **arguments):
@@ -19,6 +18,8 @@ def fail(a):
 
 def once(a, file):
     """`a`, as soon as the file exists."""
+    from support.processes import wait_until  # workers import this module, and have no `support`
+
     wait_until(Path(file).exists, 120, "the test lets the prompt go on")
     return a
 

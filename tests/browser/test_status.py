@@ -53,11 +53,9 @@ def test_a_failed_check_replaces_the_verdict_which_survives_a_switch_of_tabs(fro
         "normal",
         True,
     ]
-    front_end.page.evaluate("""async () => {
-        const first = app.extensionManager.workflow.activeWorkflow;
-        await app.extensionManager.command.execute("Comfy.NewBlankWorkflow");
-        await app.loadGraphData(first.activeState, true, true, first);
-    }""")
+    front_end.command("Comfy.NewBlankWorkflow")
+    expect(verdict).to_have_count(0)
+    front_end.page.locator(".workflow-tab", has_text="check").click()
     expect(verdict).to_contain_text("PASSED")
     picture(front_end, "passed")
     front_end.set_widgets("SplitreelSetupCheck", devices="all of them")

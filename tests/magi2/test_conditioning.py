@@ -10,9 +10,11 @@ from transformers import Qwen3_5TextModel
 
 from splitreel.models.magi2.image import fit_image
 from splitreel.models.magi2.latents import unwhiten, whiten
-from splitreel.models.magi2.prompts import format_prompt
+from splitreel.models.magi2.pipeline import Magi2Pipeline
+from splitreel.models.magi2.prompts import format_prompt, left_out_of
 from splitreel.models.magi2.sampler import make_solver, signal_scale
 from splitreel.models.magi2.text import MAX_TOKENS, load_tokenizer, tokenize
+from splitreel.parallel.files import file_ref
 from support.magi2_tiny import DATA
 
 CONSTANTS = json.loads((DATA / "constants.json").read_text())
@@ -30,17 +32,56 @@ def test_prompts_are_worded_as_the_official_code_words_them(case):
     assert format_prompt(case["prompt"], with_image=True) == case["image_to_video"]
 
 
-def test_fields_of_the_wrong_type_are_passed_over():
-    scene = {"description": "Rain.", "aesthetics": "grey", "objects_static": [3, {"description": "a bin"}]}
-    prompt = json.dumps({"global_layer": scene, "dynamic_layer": {"timeline_segments": "soon"}})
-    assert format_prompt(prompt) == "context\nRain.\nobjects:\n - a bin"
+@pytest.mark.parametrize("case", PROMPTS, ids=range(len(PROMPTS)))
+def test_a_byte_order_mark_changes_nothing(case):
+    assert format_prompt("\ufeff" + case["prompt"]) == case["text_to_video"]
 
 
-def test_a_mistyped_structured_prompt_gets_a_warning(caplog):
+@pytest.mark.parametrize(
+    ("more", "lost"),
+    [
+        ({}, None),
+        ({"dynamic_layer": [{"segment_description": "She runs."}]}, "dynamic_layer[0].segment_description"),
+        ({"dynamic_layer": {"timeline_segments": "soon"}}, "dynamic_layer.timeline_segments"),
+        ({"dynamic_layer": {"timeline_segments": [{"audio": {"dialogue_lines": [{"speaker": "Ann"}]}}]}}, "speaker"),
+        ({"camera": "a slow pan", "seconds": 0}, "camera, seconds"),
+        ({"reference_layer": "a red coat"}, "reference_layer"),
+    ],
+)
+def test_words_that_the_format_has_no_place_for_are_named(more, lost):
+    warning = left_out_of(json.dumps({"global_layer": {"description": "Rain.", "context": " "}} | more))
+    assert f"{lost}, so the model does not see" in warning if lost else warning == ""
+
+
+def test_encoding_announces_what_is_left_out(magi2_folder, workers, caplog):
+    Magi2Pipeline(file_ref(magi2_folder)).on(workers(2)).encode(PROMPTS[1]["prompt"])
+    assert "global_layer.camera, global_layer.alive_subjects_static[0].visual_attributes.height" in caplog.text
+    assert "takes the place" in left_out_of(PROMPTS[1]["prompt"], with_image=True)
+
+
+@pytest.mark.parametrize(
+    ("prompt", "complaint"),
+    [
+        ('{"global_layer": "A fox"}', "Nothing is left.*no place for global_layer,"),
+        ('{"global_layer": {"scene": "A fox"}}', "Nothing is left.*no place for global_layer.scene,"),
+        ('{"global_layer": {"description": "A fox", "description": "runs"}}', "'description' twice"),
+        ('{"global_layer": ' + "[" * 40 + "1" + "]" * 40 + "}", "nested over 32 levels"),
+        ("[" * 50_000, "nested over 32 levels"),
+        ("A caf\udce9", "not valid UTF-8"),
+        ('{"global_layer": {"description": "\\ud800"}}', "not valid UTF-8"),
+    ],
+    ids=range(7),
+)
+def test_a_prompt_that_cannot_be_worded_is_refused(prompt, complaint):
+    with pytest.raises(ValueError, match=complaint):
+        format_prompt(prompt)
+
+
+def test_a_mistyped_structured_prompt_gets_a_warning():
     prompt = '{"global_layer": {"description": "Rain.",}}'
-    assert format_prompt("Rain {heavy}.") == "Rain {heavy}." and not caplog.text
+    assert format_prompt("Rain {heavy}.") == "Rain {heavy}." and not left_out_of("Rain {heavy}.")
     assert format_prompt(prompt) == prompt
-    assert "not valid JSON" in caplog.text and "line 1 column" in caplog.text
+    assert "not valid JSON" in left_out_of(prompt) and "line 1 column" in left_out_of(prompt)
 
 
 def test_cjk_characters_and_early_capitals_are_split_off(tokenizer):

@@ -11,7 +11,7 @@ import torch
 import splitreel
 from splitreel.models.diffusers_ltx.vae import use_neighbourhood_kernel
 from support import tiny_pipelines
-from support.ltx_folders import load_plain, write_lora
+from support.ltx_folders import load_plain
 
 CALL = {"prompt": "A fox barks.", "width": 96, "height": 96, "num_frames": 9, "num_inference_steps": 2}
 CALL["max_sequence_length"] = 32
@@ -160,9 +160,6 @@ def test_misuse_is_named(ltx_folder, workers, two, tmp_path):
         two.put(torch.nn.Linear(1, 1))
     with pytest.raises(ValueError, match="already on other workers"), splitreel.Workers("cpu:2") as others:
         others.put(pipe)
-    both = write_lora(tmp_path / "both.safetensors", {"text_embedding_projection.aggregate_embed": (96, 32)})
-    with pytest.raises(ValueError, match="changes more than this pipeline's transformer"):
-        two.put(pipe, loras={both: 1.0})
     with pytest.raises(ValueError, match=r"hold this transformer in torch\.float32"):
         generate(pipe.to(torch.bfloat16))
 

@@ -176,6 +176,13 @@ def test_an_mp4_keeps_its_frame_rate_and_sound(tmp_path):
     assert sound == pytest.approx((2, 0.5), abs=0.08)
 
 
+def test_a_video_that_cannot_take_its_name_is_kept(tmp_path):
+    (tmp_path / "taken.mp4").mkdir()
+    with pytest.raises(OSError, match="The video is in") as caught:
+        write_mp4(clip(), tmp_path / "taken.mp4")
+    assert read_mp4(str(caught.value).rpartition(" is in ")[2][:-1])[0] == (48, 32, 25, 12.5)
+
+
 @pytest.mark.parametrize("failure", [KeyboardInterrupt, OSError])
 def test_an_existing_output_survives_a_failed_write(tmp_path, monkeypatch, failure):
     def encode_then_fail(*arguments, encode=pipeline_output._encode):

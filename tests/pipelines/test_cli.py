@@ -4,6 +4,7 @@ import dataclasses
 import json
 import os
 import shutil
+import signal
 import socket
 import subprocess
 import sys
@@ -13,6 +14,7 @@ import huggingface_hub
 import PIL.Image
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from splitreel.cli import doctor, generate
 from splitreel.cli.main import COMMANDS, main
@@ -23,6 +25,7 @@ from splitreel.parallel.files import file_ref
 from support import hub
 from support.ltx_folders import read_mp4
 from support.magi2_tiny import write_magi2
+from support.processes import hearing_ctrl_c
 
 SMALL = ["--width", "96", "--height", "96", "--frames", "9", "--steps", "2", "--devices", "cpu:2"]
 
@@ -121,6 +124,21 @@ def test_a_magi2_repository_is_fetched_and_recognised(splitreel, online, tmp_pat
         (["--refine"], "cannot refine"),
         (["--devices", "cpu:0"], "asks for 0 workers"),
         (["--layout", "spiral"], "is not known"),
+        (["--layout", "ring=2 ulysses=2", "--devices", "cpu:3"], "is for 4 workers"),
+        (["--layout", "ring=2 shares=1:0:1", "--devices", "cpu:2"], "is for 3 workers"),
+        (["--layout", "ring=2 ring=1", "--devices", "cpu:2"], "one setting twice"),
+        (["--output", "x" * 300 + ".mp4"], "File name too long"),
+        (["--width", "16416"], "Use 1 to 16,384"),
+        (["--height", "32" + "0" * 400], "Use 1 to 16,384"),
+        (["--frames", "10009"], "Use 1 to 10,001"),
+        (["--steps", "10001"], "Use 1 to 10,000"),
+        (["--frame-rate", "1e-9"], "Use 0.1 to 1,000"),
+        (["--frame-rate", "1e9"], "Use 0.1 to 1,000"),
+        (["--guidance", "1e30"], "Use 0 to 1,000"),
+        (["--width", "16384", "--height", "16384"], "161 frames of 16384x16384 are over the limit"),
+        (["--frames", "4001", "--frame-rate", "1"], "over the limit of 3,600 seconds"),
+        (["--negative", "blur " * 20_001], "100,005 characters"),
+        (["--negative", "caf\udce9"], "not valid UTF-8 at character 4"),
     ],
 )
 def test_generate_refuses_before_it_starts_workers(splitreel, ltx_folder, monkeypatch, options, complaint):
@@ -132,18 +150,83 @@ def test_generate_refuses_before_it_starts_workers(splitreel, ltx_folder, monkey
     assert Path("video.mp4").read_bytes() == b"precious"
 
 
+@pytest.mark.parametrize(
+    "name", ["a:b.mp4", "pipe:1.mp4", "%d.mp4", ".mp4", "x" * 251 + ".mp4", "caf\udce9.mp4"], ids=range(6)
+)
+def test_any_name_that_the_file_system_takes_is_written(splitreel, ltx_folder, workers, name):
+    workers(2)
+    code, out, err = splitreel("generate", ltx_folder("ltx-video"), "A fox.", *SMALL, f"--output={name}")
+    assert code == 0 and "Wrote" in out, err
+    assert os.listdir() == [name]
+    assert read_mp4(Path(name).rename("plain.mp4"))[0][:3] == (96, 96, 9)
+
+
+def spoil(folder):
+    """Put one NaN into the weights of a component."""
+    for file in folder.glob("*.safetensors"):
+        tensors = {name: tensor.clone() for name, tensor in load_file(file).items()}
+        for name, tensor in tensors.items():
+            if name.endswith("weight"):
+                tensor.view(-1)[0] = torch.nan
+        save_file(tensors, file, {"format": "pt"})
+
+
+@pytest.mark.parametrize(
+    ("part", "stage"),
+    [
+        ("text_encoder", "Encoding the prompt"),
+        ("connectors", "Encoding the prompt"),
+        ("transformer", "Step 1"),
+        ("latent_upsampler", "Upsampling"),
+        ("vae", "Decoding"),
+        ("vae", "Encoding the image"),
+    ],
+)
+def test_the_first_stage_that_gives_nan_stops_the_job(splitreel, ltx_folder, workers, tmp_path, part, stage):
+    workers(2)
+    folder = shutil.copytree(ltx_folder("ltx-2.3"), tmp_path / "damaged")
+    spoil(folder / part)
+    PIL.Image.new("RGB", (96, 96)).save(tmp_path / "first.png")
+    image = ["--image", tmp_path / "first.png"] * ("image" in stage)
+    code, _, err = splitreel("generate", folder, "A fox.", *SMALL, "--guidance", 1, "--refine", *image)
+    assert code == 1 and f"{stage} gave values that are not finite" in err and f"{part}/" in err
+    assert os.listdir() == []
+
+
+def test_a_lora_that_holds_nan_is_named(splitreel, ltx_folder, workers, lora_file, tmp_path):
+    workers(2)
+    shutil.copy(lora_file, tmp_path)
+    spoil(tmp_path)
+    loras = ["--lora", lora_file, "--lora", shutil.move(tmp_path / lora_file.name, tmp_path / "burnt.safetensors")]
+    code, _, err = splitreel("generate", ltx_folder("ltx-video"), "A fox.", *SMALL, *loras)
+    assert code == 1 and "the LoRA burnt.safetensors holds NaN" in err
+
+
+@pytest.mark.parametrize("part", ["audio_vae", "vocoder"])
+def test_where_only_the_sound_is_bad_the_picture_is_kept(splitreel, ltx_folder, workers, tmp_path, caplog, part):
+    workers(2)
+    folder = shutil.copytree(ltx_folder("ltx-2.3"), tmp_path / "damaged")
+    spoil(folder / part)
+    code, out, _ = splitreel("generate", folder, "A fox.", *SMALL, "--json")
+    assert code == 0 and json.loads(out)["sound"] is False and "so the video has no sound" in caplog.text
+    assert read_mp4("video.mp4") == ((96, 96, 9, 24.0), None)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.parametrize("library", ["libtorch_cpu", "_imaging"])
+def test_ctrl_c_during_imports_prints_one_line(library):
+    command = [sys.executable, "-m", "splitreel", "generate", "nowhere", "A fox."]
+    with hearing_ctrl_c():
+        process = subprocess.Popen(command, stderr=subprocess.PIPE, text=True)
+    while library not in Path(f"/proc/{process.pid}/maps").read_text():
+        assert process.poll() is None
+    process.send_signal(signal.SIGINT)
+    assert (process.communicate(timeout=60)[1], process.returncode) == ("splitreel: interrupted\n", 130)
+
+
 def test_a_mistyped_folder_is_not_looked_up_on_the_hub(splitreel):
     Path("models").mkdir()
     assert "lxt does not exist" in splitreel("generate", "models/lxt", "A fox.")[2]
-
-
-@pytest.mark.parametrize(("mode", "colour"), [("L", 51), ("I;16", 51 * 257), ("RGBA", (51, 51, 51, 255)), ("P", None)])
-def test_images_of_any_mode_arrive_upright(tmp_path, mode, colour):
-    image = PIL.Image.new(mode, (4, 2), colour) if colour else PIL.Image.new("RGB", (4, 2), (51,) * 3).quantize()
-    turned = PIL.Image.Exif()
-    turned[0x0112] = 6
-    image.save(tmp_path / "photo.png", exif=turned)
-    torch.testing.assert_close(generate._read_image(tmp_path / "photo.png"), torch.full((4, 2, 3), 0.2))
 
 
 @pytest.mark.parametrize(("difference", "code", "verdict"), [(1e-6, 0, "PASSED"), (1e-3, 1, "FAILED")])

@@ -166,15 +166,6 @@ def rig(parallel_config, **options):
     rigs.install(ParallelConfig(**parallel_config), **options)
 
 
-def table_patch(parallel_config):
-    """A patch on a parameter of a block itself, which is no layer's weight, against stock."""
-    stock = load_model("2.5").clone()
-    table = stock.model.diffusion_model.transformer_blocks[0].scale_shift_table
-    assert stock.add_patches({"diffusion_model.transformer_blocks.0.scale_shift_table": (torch.ones_like(table),)})
-    call = make_call(stock.model.diffusion_model, "plain")
-    return difference(run(launch_model(stock, ParallelConfig(**parallel_config)), call), run(stock, call))
-
-
 def kept_loras(parallel_config):
     """How many sets of LoRA tensors the workers keep: with a LoRA, after a second load of it, and once it is gone."""
     launched = launch_model(load_model("2.5"), ParallelConfig(**parallel_config))

@@ -134,8 +134,12 @@ def test_a_relay_uploads_no_weight_twice(comfy, rig):
 
 
 @pytest.mark.parametrize("weights", MODES)
-def test_a_patch_on_a_blocks_own_table_does_what_it_does_in_stock(comfy, weights):
-    assert comfy.call("stock.calls:table_patch", parallel_config=on(2, weights=weights))["absolute"] <= 1e-4
+@pytest.mark.parametrize("name", ["video", "2.5"])
+def test_every_type_of_patch_on_every_kind_of_weight_matches_stock(comfy, rig, name, weights):
+    rig()
+    report = comfy.call("stock.weight_patches:compare", name=name, parallel_config=on(2, weights=weights))
+    assert min(effect["absolute"] for effect in report["effects"].values()) > 1e-2
+    assert_within(report["errors"], "absolute", 1e-4)
 
 
 def test_workers_keep_a_loras_tensors_once_and_only_while_comfyui_does(comfy):

@@ -1,7 +1,9 @@
 """Watching processes that the tests have started."""
 
 import contextlib
+import signal
 import time
+from contextlib import contextmanager
 
 import psutil
 
@@ -50,3 +52,13 @@ def peak_private_bytes(roots, is_done, seconds):
             peak = max(peak, sum(map(private_bytes, pids)))
         time.sleep(0.2)
     return peak
+
+
+@contextmanager
+def hearing_ctrl_c():
+    """A shell's background jobs inherit an ignored SIGINT."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, before)

@@ -6,6 +6,8 @@ import os
 import threading
 from pathlib import Path
 
+from . import ctrl_c
+
 BACKGROUND_THREAD = "splitreel-ahead"
 
 
@@ -15,6 +17,7 @@ class AppHooks:
 
     def check_interrupt(self) -> None:
         """Raise to cancel the running job. Called twenty times a second while waiting for workers."""
+        ctrl_c.raise_if_pending()
 
     def make_room(self, gpu: int, num_bytes: int | None) -> None:
         """Free `num_bytes` of the caller's own memory on a GPU; None asks for all that can go."""

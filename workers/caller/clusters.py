@@ -42,7 +42,7 @@ def _read_clusters(path: Path) -> dict[str, Any]:
         settings = json.loads(path.read_bytes(), object_pairs_hook=_without_repeats)
     except FileNotFoundError:
         raise ValueError(f"No cluster is set up: {path} does not exist. See docs/clusters.md.") from None
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, RecursionError) as error:
         raise ValueError(f"{path} cannot be read as JSON: {error}.") from None
     version = settings.get("version") if isinstance(settings, dict) else None
     if type(version) is int and version > FORMAT_VERSION:

@@ -48,9 +48,13 @@ class ParallelConfig:
         for name, allowed in (("weights", WEIGHT_MODES), ("kernel", KERNEL_NAMES)):
             if getattr(self, name) not in allowed:
                 raise ValueError(f'{name} "{getattr(self, name)}" is not known. Use one of {", ".join(allowed)}.')
-        if self.layout not in LAYOUT_NAMES:
-            Layout.parse(self.layout)
-        self.device_set()
+        exact = None if self.layout in LAYOUT_NAMES else Layout.parse(self.layout)
+        size = self.device_set().size
+        if exact and (needed := max(exact.workers, len(exact.shares))) > size:
+            raise ValueError(
+                f'The layout "{self.layout}" is for {needed} workers, but devices "{self.devices}" gives {size}. '
+                "Lower its degrees, or use auto."
+            )
 
     def device_set(self) -> DeviceSet:
         """The workers that `devices` asks for, or the first of them alone where torch cannot link them."""

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from . import ctrl_c
 from .app_hooks import current_hooks, is_in_background
 from .config import DeviceSet, ParallelConfig
 from .executor import Executor
@@ -40,6 +41,16 @@ def all_executors() -> list[Executor]:
 @contextmanager
 def turn_of(executor: Executor) -> Iterator[None]:
     """Wait for the executor's present job, which has deadlines of its own, and keep others out."""
+    with ctrl_c.held_back():
+        _wait_for_turn(executor)
+        try:
+            yield
+        finally:
+            executor.used_at = time.monotonic()
+            executor.turn.release()
+
+
+def _wait_for_turn(executor: Executor) -> None:
     is_job = not is_in_background()
     executor.num_waiting += is_job
     try:
@@ -49,11 +60,6 @@ def turn_of(executor: Executor) -> Iterator[None]:
             current_hooks().check_interrupt()
     finally:
         executor.num_waiting -= is_job
-    try:
-        yield
-    finally:
-        executor.used_at = time.monotonic()
-        executor.turn.release()
 
 
 def finish_ahead(executor: Executor, check: Callable[[], None] | None = None) -> None:

@@ -10,6 +10,7 @@ from collections.abc import Generator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from ...parallel.files import require_unchanged, stamps_in
 from ...parallel.packet import Packet, map_leaves
 from ..protocol import Arguments, Call, Cost, OnPipe
 from . import executors
@@ -40,7 +41,7 @@ class ModelHandle:
         self, parallel_config: ParallelConfig, factory: str, source: Any, weight_bytes: int | None = None
     ) -> None:
         self.parallel_config, self._weight_bytes = parallel_config, weight_bytes
-        self._factory, self._source = factory, source
+        self._factory, self._source, self._files = factory, source, stamps_in(source)
         self.executor = executors.executor_for(parallel_config.device_set())
         self.executor.tell_of(parallel_config)
         identity = Packet([factory, source, parallel_config.weights])
@@ -82,7 +83,9 @@ class ModelHandle:
         arguments, piped = _without_bytes(arguments or {})
         if piped and executor.device_set.cluster:
             raise ValueError("Code cannot be sent to another host.")
+        files = self._files | stamps_in(arguments)
         with executors.turn_of(executor):
+            require_unchanged(files)
             try:
                 if not is_in_background():
                     self._make_room(working_bytes)
@@ -97,9 +100,7 @@ class ModelHandle:
                     Call(key, self._factory, self._source, method, each, dropped, *wishes, *measured)
                     for each in _by_rank(input_cache.prepare(arguments), self.size)
                 ]
-                pending = pool.submit(requests)
-                for worker in pool.workers if piped else ():
-                    worker.pipe(piped)
+                pending = pool.submit(requests, piped)
                 executor.forget(dropped)
                 executor.input_caches[key] = input_cache
                 executor.loads += loading
@@ -108,6 +109,7 @@ class ModelHandle:
             except WorkerError as error:
                 if is_in_background():  # the job itself will meet the same error, and report it
                     raise
+                require_unchanged(files)  # a file that is cut short kills whoever has it mapped
                 executor.record_error(error)
                 if error.trace:
                     logger.error("Splitreel worker's traceback:\n%s", error.trace)

@@ -6,8 +6,8 @@ import itertools
 import socket
 import threading
 import time
-from collections.abc import Callable, Generator, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from datetime import timedelta
 from typing import Any
 
@@ -73,19 +73,21 @@ class Pool:
             raise
         self.ready = True
 
-    def submit(self, requests: Sequence[Request]) -> PendingCall:
+    def submit(self, requests: Sequence[Request], piped: bytes = b"") -> PendingCall:
         """Send one request to every rank, or each its own, once a cancelled job has wound down."""
         while self._call is not None and not self._call.finished:
             self._wait(lambda: self._call is None or self._call.finished)
         number, self.last_timings = next(self._numbers), []
         packets = [Packet(protocol.Job(number, request)) for request in requests]
-        with self._changed:
+        with self._changed, self._all_or_end():
             if self.failure:
                 raise self.failure.copy()
             self._call = PendingCall(number, self.workers)
             for worker, packet in zip(self.workers, itertools.cycle(packets)):
                 assert worker.channel is not None
                 worker.channel.send(packet)
+                if piped:
+                    worker.pipe(piped)
             return self._call
 
     def follow(self, call: PendingCall) -> Generator[tuple[int, Any], None, list[Reply]]:
@@ -123,7 +125,7 @@ class Pool:
 
     def cancel(self, call: PendingCall) -> None:
         """Cancel a job, and return at once. The ranks stop at a shared checkpoint, and their replies are dropped."""
-        with self._changed:
+        with self._changed, self._all_or_end():
             if not call.finished and call.held is None:
                 call.held = {}
                 call.pieces.clear()
@@ -143,6 +145,15 @@ class Pool:
             self._changed.notify_all()
         for worker in self.workers:
             worker.reap()
+
+    @contextmanager
+    def _all_or_end(self) -> Iterator[None]:
+        """Around sending to all ranks. If only some hear of a job or a cancel, they wait for the rest for ever."""
+        try:
+            yield
+        except BaseException:
+            self.end()
+            raise
 
     def _join(self, backends: Sequence[str]) -> None:
         address = self.device_set.cluster.address if self.device_set.cluster else "127.0.0.1"

@@ -14,6 +14,7 @@ from typing import Any
 import psutil
 
 from ...parallel.channel import Channel
+from ...parallel.files import RELOAD
 from ..protocol import Beat, WorkerFacts
 
 MAIN_HOST = "main"
@@ -80,6 +81,8 @@ class WorkerHandle:
         cause = f"the worker was killed by {signal.Signals(-code).name}"
         if -code == signal.SIGKILL:
             return cause, "The system does that when host memory runs out: try fewer workers, or weights = stream."
+        if -code == signal.SIGBUS:
+            return cause, f"A model file was cut short while in use, or its disk has gone. {RELOAD}."
         return cause, "Look for its last lines in the log; after a crash, try kernel = torch."
 
     def pipe(self, data: bytes) -> None:

@@ -14,7 +14,7 @@ import torch
 
 from ...parallel import memory
 from ...parallel.attention.chooser import Kernels
-from ...parallel.files import FileRef, locate
+from ...parallel.files import FileRef, Stamps, locate
 from ...parallel.group import Group
 from ...parallel.timings import Timing
 from ...parallel.topology import Topology
@@ -28,6 +28,8 @@ class ModelRunner:
     A call is `method(ctx, **arguments)` for any public method, under `torch.inference_mode`. Arguments arrive on the
     CPU. Workers can be replaced between any two calls, so a runner keeps only what a call can rebuild.
     """
+
+    lora_files: Stamps | None = None  # that it has mapped beside those which it was built from
 
     def __init__(self, ctx: WorkerContext, source: Any) -> None:
         pass
@@ -77,6 +79,7 @@ class WorkerContext:
     # Time the rest of this call, in which this rank is expected to compute for so many seconds. Shares follow these.
     start_timing: Callable[[float], None] = lambda expected: None
     last_timings: Sequence[Timing] = ()  # by rank, of the job before this one if that was timed
+    located: Stamps = field(default_factory=dict)  # the files that this call has asked for
     idle: bool = False  # the layout left this rank out
 
     @classmethod
@@ -90,7 +93,9 @@ class WorkerContext:
 
     def locate(self, ref: FileRef) -> Path:
         """This host's copy of a model file or folder."""
-        return locate(ref, self.roots)
+        path, stamps = locate(ref, self.roots)
+        self.located.update(stamps)
+        return path
 
     def room(self, held_bytes: int = 0) -> int:
         """The device memory that this rank may fill, counting the `held_bytes` that it could give up."""

@@ -262,6 +262,7 @@ class Worker:
             return getattr(runner, call.method)(ctx, **arguments)
         finally:
             self._idle = ctx.idle
+            self._models.check_files(call.key, ctx)
 
     def _read_pipe(self, leaf: object) -> object:
         if not isinstance(leaf, protocol.OnPipe):

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from ...parallel import memory
+from ...parallel.files import Stamps, require_unchanged
 from ...parallel.packet import map_leaves
 from ..protocol import KEPT_PREFIX, Arguments
 from .context import ModelRunner, WorkerContext, import_class
@@ -20,6 +21,7 @@ class ModelCache:
         self._device = device
         self._runners: dict[str, ModelRunner] = {}  # the least recently used first
         self._kept: dict[str, dict[str, Any]] = {}
+        self._files: dict[str, Stamps] = {}  # that each runner was built from
         self._frozen_modules = 0
 
     def __contains__(self, key: str) -> bool:
@@ -37,9 +39,20 @@ class ModelCache:
         )
 
     def get(self, key: str, ctx: WorkerContext, factory: str, source: Any) -> ModelRunner:
-        runner = self._runners.pop(key, None) or self.import_runner(ctx, factory, source)(ctx, source)
+        runner = self._runners.pop(key, None)
+        if runner is None:
+            runner = self.import_runner(ctx, factory, source)(ctx, source)
+            self._files[key] = dict(ctx.located)
         self._runners[key] = runner
         return runner
+
+    def check_files(self, key: str, ctx: WorkerContext) -> None:
+        """After a call. Weights are views of their files, so one that has changed may have put anything into them."""
+        try:
+            require_unchanged(self._files[key] | (self._runners[key].lora_files or {}) | ctx.located)
+        except ValueError:
+            del self._runners[key], self._files[key]
+            raise
 
     def missing_bytes(self) -> dict[str, int]:
         return {key: runner.missing_bytes for key, runner in self._runners.items()}
@@ -59,6 +72,7 @@ class ModelCache:
         for key in keys:
             self._runners.pop(key, None)
             self._kept.pop(key, None)
+            self._files.pop(key, None)
         memory.give_back(self._device)
 
     def import_runner(self, ctx: WorkerContext, factory: str, source: Any) -> type[ModelRunner]:

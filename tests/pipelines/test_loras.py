@@ -23,9 +23,11 @@ NAMES = {
     "transformer.time_embed.linear": "adaln_single.linear",
     "transformer.av_cross_attn_video_a2v_gate.linear": "av_ca_a2v_gate_adaln_single.linear",
     "connectors.video_connector.transformer_blocks.0.attn1.to_v": (
-"video_embeddings_connector.transformer_1d_blocks.0.attn1.to_v"),
+        "video_embeddings_connector.transformer_1d_blocks.0.attn1.to_v"
+    ),
     "connectors.audio_connector.transformer_blocks.0.ff.net.2": (
-"audio_embeddings_connector.transformer_1d_blocks.0.ff.net.2"),
+        "audio_embeddings_connector.transformer_1d_blocks.0.ff.net.2"
+    ),
 }
 PEFT, KOHYA = (".lora_A.weight", ".lora_B.weight"), (".lora_down.weight", ".lora_up.weight")
 # The name of a layer, from diffusers' and Lightricks'; the factors' endings; alpha; the dtype.

@@ -19,6 +19,7 @@ from .projection import Projection
 # By name: whether it needs ComfyUI. Each is a module beside this one, with `run(settings) -> list[Row]`.
 BENCHMARKS = {
     "scale": True,
+    "wan": True,
     "sampling": True,
     "decode_stock": True,
     "pipelines": False,

@@ -108,10 +108,14 @@ def diffusion(folder: Path, head_dim: int, widths: Sequence[int], depths: Sequen
 
 
 def _load(folder: Path, family: str, config: dict[str, Any]) -> Any:
-    """As Load VAE would, from a file that stays in `folder` for the workers."""
     path = folder / f"vae-{family}.safetensors"
     if not path.exists():
         write_video_vae(path, family, config)
+    return load_vae(path)
+
+
+def load_vae(path: Path) -> Any:
+    """As Load VAE would. The file must stay, for the workers."""
     weights, metadata = comfy.utils.load_torch_file(str(path), return_metadata=True)
     vae = comfy.sd.VAE(sd=weights, metadata=metadata)
     vae.patcher.cached_patcher_init = (comfy.sd.load_vae_patcher, (str(path), metadata, None))

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import functools
 import inspect
+import sys
 from collections.abc import Container, Iterable, Iterator
 from typing import Any
 
-from comfy.ldm.lightricks import av_model, model
 from comfy.ldm.modules import attention
 
 from ..models.comfyui import loras
@@ -68,11 +68,12 @@ def in_inputs(inputs: dict[str, Any]) -> Iterator[Cause]:
             yield Cause(f'the model input "{key}" ({problem})', value)
 
 
-def in_options(options: dict[str, Any]) -> Iterator[Cause]:
+def in_options(network: Any, options: dict[str, Any]) -> Iterator[Cause]:
     """Apart from block patches and an attention override, which `PatchFinder` deals with."""
+    kind: type = type(network)
     for key, value in own_options(options).items():
         # Samplers and wrappers keep their own objects here. Those that the network never reads can stay.
-        if _network_reads(key) and (problem := _why_not_plain(value)):
+        if _network_reads(kind, key) and (problem := _why_not_plain(value)):
             yield Cause(f'the option "{key}" ({problem})', value)
 
 
@@ -105,6 +106,7 @@ def _why_not_plain(value: object) -> str | None:
 
 
 @functools.cache
-def _network_reads(key: str) -> bool:
-    source = "".join(inspect.getsource(module) for module in (model, av_model, attention))
+def _network_reads(kind: type, key: str) -> bool:
+    files = {sys.modules[each.__module__] for each in kind.__mro__ if each.__module__.startswith("comfy.")}
+    source = "".join(inspect.getsource(file) for file in (*files, attention))
     return f'"{key}"' in source or f"'{key}'" in source

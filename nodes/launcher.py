@@ -30,10 +30,21 @@ class SplitreelLauncher(io.ComfyNode):
             node_id="SplitreelLauncher",
             display_name="Splitreel Launcher",
             category="Splitreel",
-            description="Runs an LTX model, or a Splitreel pipeline, on all of your GPUs. The video stays the same.",
-            search_aliases=["multi gpu", "multigpu", "parallel", "sequence parallel", "distributed", "workers", "ltx"],
+            description="Runs an LTX or Wan model, or a Splitreel pipeline, on all your GPUs, for the same video.",
+            search_aliases=[
+                "multi gpu",
+                "multigpu",
+                "parallel",
+                "sequence parallel",
+                "distributed",
+                "workers",
+                "ltx",
+                "wan",
+            ],
             inputs=[
-                io.MatchType.Input("model", model, optional=True, tooltip="An LTX model, or a Splitreel pipeline."),
+                io.MatchType.Input(
+                    "model", model, optional=True, tooltip="An LTX or Wan model, or a Splitreel pipeline."
+                ),
                 io.String.Input(
                     "devices",
                     default="auto",

@@ -10,6 +10,7 @@ import uuid
 import weakref
 from collections.abc import Callable, Iterable
 from functools import cache, partial
+from pathlib import Path
 from typing import Any
 
 import comfy.hooks
@@ -36,6 +37,7 @@ from .culprits import Cause
 from .fallback import Fallback
 from .head_start import ADAPTER, RUNNER, busy_gpus
 from .patch_finder import ONE_HOST_ONLY, PatchFinder
+from .read_ahead import read_later_models
 from .sources import Source, model_files_in_prompt
 
 _CHANGING = ("x", "timestep", "transformer_options")  # the other arguments of a network tend to repeat
@@ -63,7 +65,7 @@ class ModelLink:
         self._model, self._gguf_pack = model, gguf_files.pack_of(model.widest_layer)
         self._finder = PatchFinder(stock, model, self._gguf_pack, parallel_config.device_set().cluster is None)
         self._patcher: Any = lambda: None
-        self._is_checked = self.is_loading = False
+        self._is_checked = self._has_read_ahead = self.is_loading = False
         self._late_causes: list[Cause] = []
         self._unsplit: Any = None  # the stock patcher that runs the present sampling, if one does
         self._room: int | None = None  # that was asked for when it was loaded
@@ -82,7 +84,7 @@ class ModelLink:
     def use(self, patcher: Any) -> None:
         """Begin a sampling with the patches of the launched `patcher`."""
         self.finish()
-        self._patcher = weakref.ref(patcher)
+        self._patcher, self._has_read_ahead = weakref.ref(patcher), False
 
     def finish(self) -> None:
         if self.is_unsplit:
@@ -106,7 +108,7 @@ class ModelLink:
             *self._finder.find(patcher, options).causes,
             *causes.in_patcher(patcher),
             *causes.in_weight_patches(self._weight_patches_of(patcher)),
-            *causes.in_options(options),
+            *causes.in_options(self.network, options),
             *causes.in_layer_attention(self.network, options),
             *self.source.changed_weights(self.stock, self.network),
         ]
@@ -214,7 +216,8 @@ class ModelLink:
         arguments |= bound.get("kwargs", {})
         options, room = arguments.get("transformer_options") or {}, partial(self._room_for, args, kwargs)
         found = self._finder.find(self._patcher_in_use(), options)
-        if self.runs_split([*found.causes, *causes.in_options(options), *causes.in_inputs(arguments)], room):
+        in_call = [*found.causes, *causes.in_options(self.network, options), *causes.in_inputs(arguments)]
+        if self.runs_split(in_call, room):
             try:
                 return self._on_workers(arguments, options, found.patches)
             except Unsendable as error:
@@ -244,6 +247,9 @@ class ModelLink:
                 raise
             self.handle.executor.forget_error()
             raise Unsendable(reason) from None
+        if not self._has_read_ahead:  # now, as this model has left the disk
+            self._has_read_ahead = True
+            read_later_models(self._fallback.launcher_id, Path(self.source.origin["file"]["path"]))
         if parcel and results[0]["outcome"]:
             parcel.commit(results[0]["outcome"], options, self.stock.load_device)
         return self._model.merge([result["shard"] for result in results], arguments)

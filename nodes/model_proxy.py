@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import uuid
 from collections.abc import Iterator
 from typing import Any
@@ -35,7 +36,7 @@ def launch_model(model: Any, parallel_config: ParallelConfig, fallback: Fallback
     else:
         network = network_of(model)
         if (family := ComfyModel.of(network)) is None:
-            what = f"a {type(model.model).__name__} model, which is not LTX"
+            what = f"a {type(model.model).__name__} model, which the launcher does not split"
             return _unsplit(model, [Cause(what, fix="Bypass the launcher for it", loader_of="model")], fallback)
         if gguf_files.pack_of(family.widest_layer):
             source = find_gguf_source(model, network, fallback.launcher_id)
@@ -167,7 +168,9 @@ def _hollow_base(link: ModelLink) -> Any:
     config = object.__new__(type(base.model_config))  # copy.copy of one recurses without end
     vars(config).update(vars(base.model_config))
     config.unet_config = {**config.unet_config, "disable_unet_model_creation": True}
-    hollow = Hollow(config, model_type=base.model_type, device=torch.device("cpu"))
+    names = list(inspect.signature(type(base).__init__).parameters)[2:]
+    settings = {name: vars(base)[name] for name in names if name in vars(base)}  # such as Wan's image_to_video
+    hollow = Hollow(config, **settings | {"device": torch.device("cpu")})
     hollow.diffusion_model = proxy
     return hollow
 

@@ -84,6 +84,9 @@ class PatchFinder:
     def give_up(self, patches: list[Patch], reason: str) -> list[Cause]:
         """These patches have failed on their way or on the workers. Trying again would load the workers in vain."""
         self._failures[_identity(patches)] = reason
+        if not patches:
+            what = f"a {type(self._network).__name__}, which fails its start-up comparison ({reason})"
+            return [Cause(what, fix="Bypass the launcher for it", loader_of="model")]
         suspects = [patch for patch in patches if known.lookup(patch.code) is None] or patches
         fix = f"The reason: {reason}. Remove that node to use all devices"
         return [Cause(patch.what, patch.code, fix) for patch in suspects]

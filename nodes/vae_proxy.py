@@ -18,7 +18,8 @@ import comfy.utils
 import torch
 
 from ..models.comfyui import host, vae_plan
-from ..models.comfyui.vae import is_diffusion, layers_of
+from ..models.comfyui.vae import decoder_of, is_diffusion, layers_of
+from ..models.comfyui.wan_vae import is_wan
 from ..models.decode.driver import Decode, decode, require_latent
 from ..models.decode.fallback import OVERLAP, Tiling, decode_whole
 from ..models.guard import Watch, replaced_methods
@@ -33,7 +34,6 @@ from .sources import Source, find_source
 logger = logging.getLogger("splitreel")
 
 _RUNNER = "models.comfyui.vae:Decoder"
-_SERVED = {"VideoVAE", "CausalDiffusionVAE"}
 _TOO_LIGHT = {"AudioVAE": "an audio VAE", "TAEHV": "a tiny preview VAE"}
 
 
@@ -46,9 +46,11 @@ def launch_vae(vae: Any, parallel_config: ParallelConfig, fallback: Fallback | N
     if kind in _TOO_LIGHT:
         logger.info("Splitreel: the launcher's vae is %s, which stays in ComfyUI's process.", _TOO_LIGHT[kind])
         return vae
-    if kind not in _SERVED or not type(model).__module__.startswith("comfy.ldm.lightricks."):
+    if decoder_of(model) is None:
         fix = "Leave the launcher's vae input empty"
-        return _unsplit(vae, [Cause(f"a {kind}, which is not an LTX video VAE", fix=fix, loader_of="vae")], fallback)
+        return _unsplit(
+            vae, [Cause(f"a {kind}, which is not an LTX or Wan video VAE", fix=fix, loader_of="vae")], fallback
+        )
     if any(getattr(block, "inject_noise", False) for block in model.decoder.modules()):
         logger.warning(
             "Splitreel: this VAE (LTX-Video 0.9.1) draws noise inside its layers, in an order that depends on the "
@@ -56,7 +58,7 @@ def launch_vae(vae: Any, parallel_config: ParallelConfig, fallback: Fallback | N
         )
         return vae
     if getattr(vae, "handles_tiling", False) or not hasattr(vae, "decode_tiled_3d"):
-        raise host.interface_changed("the LTX VAE tiles in another way")
+        raise host.interface_changed("the VAE tiles in another way")
     vae.patcher.unpatch_model(
         unpatch_weights=False
     )  # an earlier run's object patches; ComfyUI puts them in at each load
@@ -69,7 +71,8 @@ def launch_vae(vae: Any, parallel_config: ParallelConfig, fallback: Fallback | N
     launched: Any = object.__new__(LaunchedVAE)
     vars(launched).update(vars(vae))
     launched.source, launched.fallback, launched.loaded_dtype = source, fallback, vae.vae_dtype
-    launched.watch = Watch(model.decoder, "decoder", STOCK_PACKAGES)
+    watched, path = (model, "") if is_wan(model) else (model.decoder, "decoder")
+    launched.watch = Watch(watched, path, STOCK_PACKAGES)
     launched.handle = ModelHandle(parallel_config, _RUNNER, source.origin | {"dtype": vae.vae_dtype}, vae.model_size())
     if fallback.mode == "error":
         launched.runs_split()
@@ -197,4 +200,4 @@ class LaunchedVAE(comfy.sd.VAE):
         working_bytes = self.memory_used_decode(first.shape, self.vae_dtype) * len(first) / tiles[0].cells
         pixel_values = self.output_channels * self.spacial_compression_decode() ** 2
         footprint = Footprint(working_bytes, pixel_values, self.vae_dtype.itemsize)
-        return Decode(layers_of(self.first_stage_model.decoder), tiles, footprint, blend, self.vae_output_dtype())
+        return Decode(layers_of(decoder_of(self.first_stage_model)), tiles, footprint, blend, self.vae_output_dtype())

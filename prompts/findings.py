@@ -38,7 +38,11 @@ def check(prompt: Prompt) -> list[Finding]:
                 findings.append(Finding("unlaunched", user, f"{what} and no launcher."))
             else:
                 findings.append(Finding("launched", user, f"{what} through the launcher #{launcher}."))
-    for node_id, _ in sorted(flow.paths((use.user for use in flow.uses("model")), "model", past_launchers=True)):
+    for user, (output, _), _ in flow.foreign:
+        text = f"{named(user)} runs on one device: {named(output[0])} gives its pack's own type of model"
+        findings.append(Finding("unsplit", user, f"{text}, which the launcher cannot take. Use ComfyUI's Wan nodes."))
+    samplers = [use.user for use in flow.uses("model")]
+    for node_id, _ in sorted(flow.paths(samplers, "model", True) | flow.paths(samplers, "conditioning", True)):
         if reason := UNSPLIT_NODES.get(class_of(prompt[node_id])):
             text = f"Sampling behind {named(node_id)} runs on one device, because {reason}."
             findings.append(Finding("unsplit", node_id, text))

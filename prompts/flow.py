@@ -41,6 +41,7 @@ class Flow:
         self._samplers = self._gather("latent", lambda each: each if each in samplers else None, stop=True)
         self._families = self._gather("conditioning", lambda each: knowledge.family_of_conditioning(prompt[each]))
 
+        self.foreign: list[Use] = []  # of a family that the launcher splits, but in types that it cannot take
         self.samplings = [use for each in prompt if each in samplers for use in self._samplings_of(each)]
         self._by_sampler: dict[str, list[Use]] = {}
         for use in self.samplings:
@@ -126,14 +127,22 @@ class Flow:
             family = knowledge.family_by_name(self.prompt[origin.output[0]]) or min(
                 self._families[sampler], default=None
             )
-            yield Use(sampler, origin, None if family == "other" else family)
+            yield self._use(sampler, origin, family)
 
     def _decodes_of(self, decoder: str) -> Iterator[Use]:
         sampled = min((use.family for use in self.samplings_behind(decoder) if use.family), default=None)
         for origin in sorted(self._origins["vae"][decoder], key=str):
             loader = self.prompt[origin.output[0]]
             family = (knowledge.family_by_name(loader) or sampled) if knowledge.is_video_vae(loader) else None
-            yield Use(decoder, origin, None if family == "other" else family)
+            # Several image models use Wan's VAE, and their one frame would gain nothing.
+            is_borrowed = family == "Wan" and not sampled and self._samplers[decoder]
+            yield self._use(decoder, origin, None if is_borrowed else family)
+
+    def _use(self, user: str, origin: Origin, family: str | None) -> Use:
+        if family == "Wan" and knowledge.has_own_types(self.prompt[user], self.prompt[origin.output[0]]):
+            self.foreign.append(Use(user, origin, family))
+            family = None
+        return Use(user, origin, None if family == "other" else family)
 
 
 def _union(parts: list[frozenset[T]]) -> frozenset[T]:

@@ -23,11 +23,13 @@ _SWITCH = re.compile(r"on_(true|false)|(any|input|value|source)(thing)?_?(\d*|[a
 _MODEL_FILE = re.compile(r"\.(safetensors|sft|gguf|ckpt|pt|pth)$", re.I)
 _FAMILY_IN_NAME = {
     "LTX": re.compile(r"(?<![a-z])ltx|ltx[-_ ]?(\d|v)", re.I),
-    "other": re.compile(r"(?<![a-z])(wan|flux|qwen|hunyuan|sdxl|minimax|z[-_]?image)", re.I),
+    "Wan": re.compile(r"(?<![a-z])wan(?![a-z])|wan(video|[-_ ]?2[._]?[12])|causal[-_]forcing", re.I),
+    "other": re.compile(r"(?<![a-z])(flux|qwen|hunyuan|sdxl|minimax|z[-_]?image)", re.I),
 }
 _NOT_FOR_VIDEO = re.compile(r"audio|^tae", re.I)
 
 _CHANGES_THE_NETWORK = "it changes how the network reads its input"
+_OWN_ATTENTION = "its model has a self-attention of its own"
 _INJECTS = "it applies its LoRA by injection, which Load LoRA does not"
 # Nodes behind which the launcher still gives the same video, but on one device.
 UNSPLIT_NODES = {
@@ -35,6 +37,9 @@ UNSPLIT_NODES = {
     "LTXIdentityOverlapConditioning": _CHANGES_THE_NETWORK,
     "LoraLoaderBypass": _INJECTS,
     "LoraLoaderBypassModelOnly": _INJECTS,
+    "WanAnimate2ToVideo": _OWN_ATTENTION,
+    "ARVideoI2V": _OWN_ATTENTION,
+    "WanInfiniteTalkToVideo": "it puts its own code into every block",
     "MultiGPU_WorkUnits": "it divides the work itself",
 }
 
@@ -90,7 +95,13 @@ def family_by_name(loader: Node) -> str | None:
 
 def family_of_conditioning(node: Node) -> str | None:
     """A fine-tune may have any name, but it is sampled with its family's conditioning."""
-    return "LTX" if class_of(node).startswith("LTX") else None
+    return next((family for family in ("LTX", "Wan") if class_of(node).startswith(family)), None)
+
+
+def has_own_types(user: Node, loader: Node) -> bool:
+    """Whether a Wan sampler or decoder is of a pack whose models are not ComfyUI's, as WanVideoWrapper's are not."""
+    takes_conditioning = any(name in user["inputs"] for name in ("positive", "guider", "vae", "pipe", "basic_pipe"))
+    return "WanVideo" in class_of(loader) or not takes_conditioning
 
 
 def is_video_vae(loader: Node) -> bool:

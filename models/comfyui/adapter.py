@@ -57,7 +57,7 @@ class ComfyAdapter(ModelAdapter[ComfyInputs, ComfyResult]):
         model = ComfyModel.of(network)
         assert model is not None, "the caller sends only what it knows how to split"
         self.model = model
-        self.weights = ModelWeights(network, model.blocks, model.on_demand, lambda name, _: dtypes.get(name))
+        self.weights = ModelWeights(network, model.all_blocks, model.on_demand, lambda name, _: dtypes.get(name))
         self._text_cache = TextCache(model.text_layers)
         self._modules = dict(network.named_modules())
         self._kernels: dict[tuple[str, str], tuple[ComfyKernel, Kernels]] = {}
@@ -70,10 +70,10 @@ class ComfyAdapter(ModelAdapter[ComfyInputs, ComfyResult]):
         return replace(
             work,
             lse_slowdown=kernel.lead if ctx.kernels.override == "auto" else 1.0,
-            can_split_batch=not whole and not any(each.get("whole_batch") for each in limits),
+            can_split_batch=work.can_split_batch and not whole and not any(each.get("whole_batch") for each in limits),
             can_relay=work.can_relay and not whole and not _has_block_patch(sites),
-            calls_each_block_once=not whole and not _has_block_patch(sites),
-            gathers=_GATHERS_PER_WHOLE_BLOCK * len(whole),
+            calls_each_block_once=work.calls_each_block_once and not whole and not _has_block_patch(sites),
+            gathers=work.gathers + _GATHERS_PER_WHOLE_BLOCK * len(whole),
         )
 
     def activation_bytes(self, inputs: ComfyInputs, layout: Layout) -> int:
@@ -184,6 +184,7 @@ class ComfyAdapter(ModelAdapter[ComfyInputs, ComfyResult]):
         kind, size = type(self.model.network), ctx.group.size
         if size == 1 or kind in _checked_classes:
             return
+        refusal: Callable[[str], Exception] = PatchFailed if self.model.is_variant else interface_changed
         try:
             network, arguments = self.model.tiny(size)
             tiny = type(self.model)(network.to(ctx.device))
@@ -192,11 +193,11 @@ class ComfyAdapter(ModelAdapter[ComfyInputs, ComfyResult]):
             whole = tiny.forward(arguments)
             meshes = [Mesh.of(ctx.group, layout) for layout in (Layout(ulysses=size), Layout(ring=size, relay=True))]
             errors = [tiny.error(tiny.run_shard(arguments, mesh, Kernels("torch")), whole) for mesh in meshes if mesh]
-        except (TypeError, AttributeError, KeyError, IndexError) as failure:
-            raise interface_changed(f"{type(failure).__name__}: {failure}") from failure
+        except (TypeError, AttributeError, KeyError, IndexError, AssertionError) as failure:
+            raise refusal(f"{type(failure).__name__}: {failure}") from failure
         worst = max(number for (number,) in ctx.group.share_numbers(max(errors)))
         if worst > (2e-2 if ctx.device.type == "cuda" else 1e-3):  # TF32 may be on
-            raise interface_changed(f"a split {kind.__name__} differs from the whole one by {worst:.2g}")
+            raise refusal(f"a split {kind.__name__} differs from the whole one by {worst:.2g}")
         _checked_classes.add(kind)
 
 

@@ -36,7 +36,9 @@ class LtxShard(TypedDict):
 
 
 class Ltx(ComfyModel[LtxShard]):
-    networks = (LTXVModel, LTXAVModel)
+    @staticmethod
+    def serves(network: Any) -> bool:
+        return type(network) in (LTXVModel, LTXAVModel)
 
     def __init__(self, network: Any) -> None:
         super().__init__(network)

@@ -7,7 +7,7 @@ and samples. Audio and text stay whole. Nothing is gathered: each rank returns i
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -23,6 +23,7 @@ from ...parallel.hooks import replaced
 from ...parallel.packet import map_leaves
 from .host import interface_changed
 from .patches.running import Patches, PatchFailed
+from .splitting import attending, wrapped
 
 # Embed one timestep per token, of which nearly all are equal.
 _PER_TOKEN_EMBEDDERS = ("adaln_single", "av_ca_video_scale_shift_adaln_single", "av_ca_a2v_gate_adaln_single")
@@ -49,7 +50,7 @@ class Split:
             if self._patches:
                 stack.enter_context(self._patches.applied(options))
                 for block in self._stock_blocks if self._patches.mask_options else ():
-                    stack.enter_context(_wrapped(block.attn2, "forward", self._own_mask_rows))
+                    stack.enter_context(wrapped(block.attn2, "forward", self._own_mask_rows))
             yield
 
     @contextmanager
@@ -68,7 +69,7 @@ class Split:
                 wraps.append((block.video_to_audio_attn, "forward", self._audio_on_video))
         with ExitStack() as stack:
             for wrap in wraps:
-                stack.enter_context(_wrapped(*wrap))
+                stack.enter_context(wrapped(*wrap))
             yield
 
     def _positions(self, prepare: Callable[..., Any], coordinates: Any, *args: Any, **kwargs: Any) -> Any:
@@ -145,21 +146,7 @@ class Split:
         return self._attending(self._attention.replicated, forward, x, **kwargs)
 
     def _attending(self, attend: Callable[..., Any], forward: Any, x: torch.Tensor, **kwargs: Any) -> torch.Tensor:
-        """Run an attention layer with `attend(q, k, v)` on [batch, tokens, heads, dim] in place of its own kernel."""
-        calls = 0
-
-        def override(_stock: Any, q: Any, k: Any, v: Any, heads: int, mask: Any = None, **options: Any) -> Any:
-            nonlocal calls
-            calls += 1
-            if mask is not None or q.ndim != 3 or options.get("scale") or options.get("skip_output_reshape"):
-                raise interface_changed("LTX attention is called with new arguments")
-            return attend(*(tensor.unflatten(2, (heads, -1)) for tensor in (q, k, v))).flatten(2).contiguous()
-
-        kwargs["transformer_options"] = {**kwargs["transformer_options"], "optimized_attention_override": override}
-        out = forward(x, **kwargs)
-        if calls != 1 and not (calls == 0 and self._is_attention_swapped):
-            raise interface_changed(f"an LTX attention layer used the attention override {calls} times, not once")
-        return out
+        return attending(attend, forward, x, may_skip=self._is_attention_swapped, **kwargs)
 
     @property
     def _is_attention_swapped(self) -> bool:
@@ -209,10 +196,6 @@ class _OwnFrames(CompressedTimestep):
 
     def expand_for_computation(self, *args: Any, **kwargs: Any) -> tuple[torch.Tensor, ...]:
         return tuple(take(value, 1, self._tokens) for value in super().expand_for_computation(*args, **kwargs))
-
-
-def _wrapped(owner: Any, name: str, wrapper: Callable[..., Any]) -> AbstractContextManager[None]:
-    return replaced(owner, name, partial(wrapper, getattr(owner, name)))
 
 
 def _once_per_value(embed: Callable[..., Any], timesteps: torch.Tensor, *args: Any, **kwargs: Any) -> Any:

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import functools
 import inspect
-import zlib
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -23,6 +22,7 @@ from ...parallel.hooks import replaced
 from ..guard import Glance
 from .ltx_split import Split, tokens_of
 from .patches.running import Patches, PatchFailed, unknown_blocks
+from .splitting import agree
 
 # A block's arguments that have a row for each video token, by the names of its forward and of a block patch.
 _TIMESTEPS = ("timestep", "vec", "v_timestep", "v_cross_scale_shift_timestep", "v_cross_gate_timestep")
@@ -156,10 +156,7 @@ class PartlyWhole(Split):
         return True
 
     def _agree(self, step: str) -> None:
-        """Before any exchange that unknown code has led to. Ranks that went other ways all meet here, and all stop."""
-        steps = self._attention.mesh.sequence.share_numbers(zlib.crc32(step.encode()))
-        if any(each != steps[0] for each in steps):
-            raise PatchFailed("it takes other branches on other workers")
+        agree(self._attention.mesh.sequence, step)
 
 
 def _by_name(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:

@@ -7,7 +7,7 @@ import pkgutil
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from contextlib import nullcontext
-from typing import Any, ClassVar, Generic
+from typing import Any, Generic
 
 from torch import nn
 
@@ -24,12 +24,12 @@ Arguments = dict[str, Any]  # of a network's `_forward`, by name
 class ComfyModel(ABC, Generic[Shard]):
     """How to split one family of ComfyUI's networks. The caller and each worker wrap their own copy of the network."""
 
-    networks: ClassVar[tuple[type, ...]]
-    blocks: list[nn.Module]
+    blocks: list[nn.Module]  # as block patches count them
     on_demand: list[nn.Module]  # what runs once per prompt, and not at every step
     widest_layer: nn.Module
     text_layers: Sequence[nn.Module] = ()  # in the blocks: the linear layers whose input depends only on `context`
     is_compiled = False
+    is_variant = False  # a class whose code we have not read, which runs unsplit if its comparison fails
 
     def __init__(self, network: Any) -> None:
         self.network = network
@@ -39,7 +39,16 @@ class ComfyModel(ABC, Generic[Shard]):
         """The wrapper for `network`, or None if no file here serves its class."""
         for module in pkgutil.iter_modules(importlib.import_module(__package__).__path__):
             importlib.import_module(f".{module.name}", __package__)
-        return next((kind(network) for kind in ComfyModel.__subclasses__() if type(network) in kind.networks), None)  # type: ignore[abstract]
+        return next((kind(network) for kind in ComfyModel.__subclasses__() if kind.serves(network)), None)  # type: ignore[abstract]
+
+    @staticmethod
+    @abstractmethod
+    def serves(network: Any) -> bool: ...
+
+    @property
+    def all_blocks(self) -> list[nn.Module]:
+        """With those of any side branch, in the order in which they run."""
+        return self.blocks
 
     def forward(self, arguments: Arguments) -> Any:
         """The network's `_forward`. Its outer `forward` has run in the caller."""

@@ -1,4 +1,4 @@
-"""ComfyUI's LTX decoders on a worker: where they look sideways, and how one runs on a share of the picture.
+"""ComfyUI's video decoders on a worker: where they look sideways, and how one runs on a share of the picture.
 
 ComfyUI can be imported only once `host.enter` has run, so nothing here imports it at the top.
 """
@@ -19,6 +19,7 @@ from ...parallel.packet import to_device
 from ...workers.worker.context import WorkerContext
 from ..decode.runner import DecoderRunner, DecodeShard, RankPlan, Shard
 from . import host
+from .wan_vae import WanDecoder, is_wan
 
 if TYPE_CHECKING:
     from .loaders import Origin
@@ -42,7 +43,17 @@ def is_diffusion(decoder: Any) -> bool:
     return hasattr(decoder, "diff_blocks")
 
 
+def decoder_of(model: Any) -> Any:
+    """The part of a VAE that runs on the workers, or None if they cannot run it."""
+    if is_wan(model):
+        return WanDecoder(model)
+    is_ltx = type(model).__module__.startswith("comfy.ldm.lightricks.")
+    return model.decoder if is_ltx and type(model).__name__ in ("VideoVAE", "CausalDiffusionVAE") else None
+
+
 def layers_of(decoder: Any) -> Layers:
+    if isinstance(decoder, WanDecoder):
+        return decoder.layers()
     if is_diffusion(decoder):
         stages = chain.from_iterable(zip(decoder.det_stages, decoder.upsamples, strict=True))
         return Layers.of([*stages, decoder.diff_blocks], (2, 3), _DIFFUSION)
@@ -55,7 +66,7 @@ def layers_of(decoder: Any) -> Layers:
 
 
 def decode_share(decoder: Any, layers: Layers, shard: Shard, options: dict[str, Any], chunk_bytes: int) -> torch.Tensor:
-    """Run the convolutional decoder on one share. `chunk_bytes` must be the same on all ranks.
+    """Run LTX's convolutional decoder on one share. `chunk_bytes` must be the same on all ranks.
 
     After each block, this decoder cuts its activations along time into chunks of so many bytes. Shares differ in
     size, but ranks must cut at the same frames to exchange the same borders. So each gets the same bytes per position.
@@ -86,11 +97,11 @@ class Decoder(DecoderRunner):
         from .loaders import load, mapping_vae
 
         with mapping_vae(origin["dtype"]):
-            self.hold(ctx, load(ctx, origin).model.decoder, origin["dtype"])
+            self.hold(ctx, decoder_of(load(ctx, origin).model), origin["dtype"])
 
     def prepare(self, ctx: WorkerContext, plan: RankPlan, arguments: dict[str, Any]) -> tuple[Layers, DecodeShard]:
         decoder, layers = self.decoder, layers_of(self.decoder)
-        in_chunks = plan["shared"] and not is_diffusion(decoder)
+        in_chunks = plan["shared"] and hasattr(decoder, "run_up")
         chunk_bytes = self._chunk_bytes(ctx) if in_chunks else 0
 
         def decode_shard(shard: Shard) -> torch.Tensor:

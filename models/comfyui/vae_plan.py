@@ -15,6 +15,7 @@ import torch
 
 from ..decode.driver import Tile
 from .vae import is_diffusion
+from .wan_vae import is_wan
 
 _CPU = torch.device("cpu")
 Tiled = Callable[[Any], torch.Tensor]  # runs one tiled decode with the stock VAE that it is given
@@ -44,7 +45,7 @@ def tiles_for(vae: Any, latents: list[torch.Tensor], options: dict[str, Any]) ->
         tiles.append(Tile((height, width), batch * frames, latent.cpu(), noise, settings))
 
     model = copy.copy(vae.first_stage_model)
-    vars(model)["decoder"] = note
+    vars(model)["decode" if is_wan(model) else "decoder"] = note
     with mm.cuda_device_context(vae.device):
         for latent in latents:
             model.decode(latent.to(device=vae.device, dtype=vae.vae_dtype), **options)

@@ -76,7 +76,24 @@ class HaloExchange:
                 hooks.enter_context(mixer.register_forward_pre_hook(partial(self._refresh, level)))
             for upsampler, level in self._layers.upsamplers.items():
                 hooks.enter_context(upsampler.register_forward_hook(partial(self._refit, level)))
+            for module, level in self._layers.unsplit.items():
+                hooks.enter_context(module.register_forward_pre_hook(partial(self._widen, level)))
+                hooks.enter_context(module.register_forward_hook(partial(self._narrow, level)))
             yield
+
+    def _widen(self, level: int, module: nn.Module, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+        volume, shares, dims = arguments[0], self._shares, self._layers.dims
+        held, shape = shares.held(self._rank, level), list(volume.shape)
+        self._check(module, volume, held)
+        shape[dims[0]], shape[dims[1]] = shares.whole(level).shape
+        whole, own = volume.new_empty(shape), shares.owned(self._rank, level).cut(volume, held, dims).contiguous()
+        places = {rank: shares.owned(rank, level).cut(whole, None, dims) for rank in range(shares.count)}
+        places.pop(self._rank).copy_(own)
+        self._fill(places, dict.fromkeys(places, own), volume.numel() // held.area, "decode_gather")
+        return whole, *arguments[1:]
+
+    def _narrow(self, level: int, _module: nn.Module, _arguments: Any, whole: torch.Tensor) -> torch.Tensor:
+        return self._shares.held(self._rank, level).cut(whole, None, self._layers.dims).contiguous()
 
     def _refresh(self, level: int, module: nn.Module, arguments: tuple[Any, ...]) -> None:
         volume, shares, dims = arguments[0], self._shares, self._layers.dims

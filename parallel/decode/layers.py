@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import logging
 import math
-from collections.abc import Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torch import nn
@@ -14,6 +14,7 @@ logger = logging.getLogger("splitreel")
 
 # Classes of torch, and their namesakes in the hosts, that are either found as mixers or work on each position alone.
 _ORDINARY = {"Conv3d", "Dropout", "Identity", "LayerNorm", "Linear", "ModuleList", "RMSNorm", "Sequential", "SiLU"}
+_ORDINARY |= {"Conv2d"}
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,8 @@ class Layers:
     """A decoder seen as windows and upsamplers; all that lies between them works on each position alone.
 
     `mixers` maps each convolution or windowed attention to its level, and `upsamplers` each spatial upsampler to
-    the level that it enters. `dims` are the height and width dimensions of their activations.
+    the level that it enters. `dims` are the height and width dimensions of their activations. `unsplit` has the
+    levels of the few modules that need the whole picture, which every rank then runs.
     """
 
     dims: tuple[int, int]
@@ -42,26 +44,34 @@ class Layers:
     mixers: dict[nn.Module, int]
     upsamplers: dict[nn.Module, int]
     unknown: tuple[str, ...]
+    unsplit: dict[nn.Module, int] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, modules: Sequence[nn.Module], dims: tuple[int, int], known: Collection[str]) -> Layers:
+    def of(
+        cls,
+        modules: Sequence[nn.Module],
+        dims: tuple[int, int],
+        known: Collection[str],
+        strides: Mapping[nn.Module, tuple[int, ...]] | None = None,
+    ) -> Layers:
         """Read `modules`, which must come, like their children, in the order in which they run.
 
         A mixer is an innermost module with a (time, height, width) `kernel_size`. An upsampler has such a `stride`
         and no kernel of its own. `known` names the model's own classes, which have been read and found to do no more.
+        `strides` has those of upsamplers that do not state their own.
         """
         levels = [Level()]
         mixers, upsamplers = {}, {}
         everything = list(_children_first(modules))
         for module in everything:
-            window, stride = _window(module), _triple(module, "stride")
+            window, stride = _window(module), (strides or {}).get(module) or _stride(module)
             last = levels[-1]
             if window and not any(_window(child) for child in module.children()):
                 widest = max(last.window[0], window[0]), max(last.window[1], window[1])
                 flops, values = _work(module)
                 levels[-1] = Level(last.scale, widest, last.flops + flops, last.values + values)
                 mixers[module] = len(levels) - 1
-            elif stride and not hasattr(module, "kernel_size"):
+            elif stride:
                 # All that came before ran on fewer frames.
                 levels = [
                     replace(each, flops=each.flops / stride[0], values=each.values / stride[0]) for each in levels
@@ -69,7 +79,7 @@ class Layers:
                 if stride[1:] != (1, 1):
                     levels.append(Level((last.scale[0] * stride[1], last.scale[1] * stride[2])))
                     upsamplers[module] = len(levels) - 1
-        unknown = {type(module).__name__ for module in everything} - _ORDINARY - set(known)
+        unknown = {type(module).__name__ for module in everything if not _is_nearest(module)} - _ORDINARY - set(known)
         return cls(dims, tuple(levels), mixers, upsamplers, tuple(sorted(unknown)))
 
     def most_sharers(self, num_workers: int) -> int:
@@ -111,9 +121,22 @@ def _window(module: nn.Module) -> tuple[int, ...] | None:
     return kernel[1:] if kernel and kernel[1:] != (1, 1) else None
 
 
+def _is_nearest(module: nn.Module) -> bool:
+    """Whether it is an upsampler that only repeats values."""
+    return isinstance(module, nn.Upsample) and "nearest" in module.mode and isinstance(module.scale_factor, tuple)
+
+
+def _stride(module: Any) -> tuple[int, ...] | None:
+    if _is_nearest(module):
+        return (1, *map(int, module.scale_factor))[-3:]
+    return None if hasattr(module, "kernel_size") else _triple(module, "stride")
+
+
 def _triple(module: nn.Module, name: str) -> tuple[int, ...] | None:
     """An attribute that is (time, height, width)."""
     value = vars(module).get(name)
+    if isinstance(module, nn.Conv2d):
+        return (1, *getattr(module, name))
     return tuple(value) if isinstance(value, (tuple, list)) and len(value) == 3 else None
 
 

@@ -9,6 +9,7 @@ from support import tiny_pipelines
 from support.comfy_server import PACK
 from support.ltx_files import file_name
 from support.magi2_tiny import write_magi2
+from support.wan_graphs import wan_file
 
 FOLDER = PACK / "workflows"
 NAMES = sorted(path.stem for path in FOLDER.glob("*.json"))
@@ -21,10 +22,13 @@ _TINY = {
     "ltx-2.5-latent-spatial-upscaler-x2-bf16-1.0.safetensors": file_name("upscaler"),
     "ltx-2.3-22b-distilled-fp8.safetensors": file_name("2.3-fp8"),
     "ltx-video-2b-v0.9.5.safetensors": file_name("video"),
+    "wan2.2_t2v_high_noise_14B_fp8_scaled.safetensors": wan_file("fp8"),
+    "wan2.2_t2v_low_noise_14B_fp8_scaled.safetensors": wan_file("t2v"),
+    "wan_2.1_vae.safetensors": wan_file("2.1"),
     "LTX-2.5-Diffusers": "templates-ltx",
     "MAGI-2-preview": "templates-magi2",
 }
-_TEXT_FAMILIES = {"LTX-2.5": "2.5", "LTX-2.3": "2.3", "LTX-Video": "video"}
+_TEXT_FAMILIES = {"LTX-2.5": "2.5", "LTX-2.3": "2.3", "LTX-Video": "video", "Wan": "wan"}
 _SMALL = {"width": 96, "height": 64, "length": 9, "frames": 9, "steps": 2}
 _REFINED = {"width": 128, "height": 96}
 
@@ -54,6 +58,7 @@ def without_launchers(prompt):
 def write_tiny_inputs(server):
     tiny_pipelines.save_pipeline(server.models / "diffusers" / _TINY["LTX-2.5-Diffusers"], "ltx-2.5")
     write_magi2(server.models / "diffusers" / _TINY["MAGI-2-preview"])
+    server.call("stock.wan_calls:write_files")
     Image.radial_gradient("L").convert("RGB").save(server.base / "input/example.png")
 
 
@@ -71,6 +76,8 @@ def shrunk(prompt, name, devices="cpu:2", **launcher):
             case "CLIPTextEncode":
                 family = _TEXT_FAMILIES[name.split()[0]]
                 node.update(class_type="TestText", inputs={"family": family, "seed": len(node_id + inputs["text"])})
+            case "KSamplerAdvanced":
+                inputs.update({key: 1 for key in ("start_at_step", "end_at_step") if inputs[key] == 10})
             case "PrimitiveInt":
                 inputs["value"] = _SMALL["frames"]
             case "SplitreelRefine":

@@ -1,4 +1,4 @@
-"""The add-launcher command, on ComfyUI's own LTX templates and on graphs made to mislead it."""
+"""The add-launcher command, on ComfyUI's own LTX and Wan templates and on graphs made to mislead it."""
 
 import json
 import re
@@ -12,6 +12,7 @@ from browser.templates import nodes_of, template, twin, without_launchers
 from splitreel.cli.main import main
 from splitreel.models.comfyui.host import find_installation
 from splitreel.prompts.findings import check
+from splitreel.prompts.rewiring import rewire
 
 pytestmark = pytest.mark.comfyui
 
@@ -24,15 +25,21 @@ def makes_ltx_video(path):
 
 
 def official_templates():
-    """Every local LTX template in ComfyUI's environment."""
+    """Every template in ComfyUI's environment."""
     if (installation := find_installation()) is None:
         return []
     code = "import comfyui_workflow_templates_json as package; print(package.__path__[0])"
     folder = Path(subprocess.check_output([installation.python, "-I", "-c", code], text=True, timeout=60).strip())
-    return list(filter(makes_ltx_video, sorted(folder.glob("templates/*.json"))))
+    return sorted(folder.glob("templates/*.json"))
 
 
-OFFICIAL = official_templates()
+def makes_wan_video(path):
+    """Wan's text encoder has a type of its own, and no other model uses it."""
+    return re.search(rb'"umt5[^"]*",\s*"wan"', path.read_bytes()) is not None
+
+
+TEMPLATES = official_templates()
+OFFICIAL = list(filter(makes_ltx_video, TEMPLATES))
 
 
 def official(name):
@@ -145,6 +152,31 @@ def test_an_official_template_gains_the_same_launchers_in_all_three_ways_and_not
     assert wiring(json.loads((tmp_path / "converted.json").read_text())) == wiring(launched)
     assert wiring(queued_with_the_setting(front_end)) == wiring(launched)
     assert front_end.prompt() == stock
+
+
+WAN_UNSPLIT = ("video_causal_forcing_i2v", "video_wan_animate2", "video_wan2_1_infinitetalk")
+
+
+@pytest.mark.parametrize("path", list(filter(makes_wan_video, TEMPLATES)), ids=lambda path: path.stem)
+def test_an_official_wan_template_gains_a_launcher_for_each_model(front_end, path):
+    front_end.open(json.loads(path.read_bytes()))
+    stock = front_end.prompt()
+    assert "Added" in add_launcher(front_end)
+    launched = front_end.prompt()
+    assert without_launchers(launched) == stock
+    for use in (node for node in launched.values() if {"model", "positive"} <= node["inputs"].keys()):
+        assert is_launched(launched, use["inputs"]["model"])
+    verdicts = {finding.verdict for finding in check(launched)}
+    assert verdicts - {"launched"} == ({"unsplit"} if path.stem.startswith(WAN_UNSPLIT) else set())
+    rewire(stock)
+    assert wiring(stock) == wiring(launched)
+
+
+def is_launched(prompt, link):
+    """Whether every way that a model takes to `link` leads through a launcher."""
+    node = prompt[link[0]]
+    ways = [value for name, value in node["inputs"].items() if name in ("model", "on_true", "on_false")]
+    return node["class_type"] == LAUNCHER or (bool(ways) and all(is_launched(prompt, way) for way in ways))
 
 
 def test_it_is_one_undoable_step_and_never_adds_twice(front_end):
@@ -288,5 +320,5 @@ def test_a_missing_pack_is_named_as_text_and_nothing_is_added(front_end):
 def test_a_graph_without_ltx_is_left_alone(front_end):
     front_end.open(template("Set-up check"))
     stock = front_end.prompt()
-    assert "No LTX model" in add_launcher(front_end)
+    assert "No LTX or Wan model" in add_launcher(front_end)
     assert front_end.prompt() == stock

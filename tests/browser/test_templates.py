@@ -21,7 +21,7 @@ TITLE_HEIGHT = 30
 
 
 def test_comfyui_lists_each_template_once_with_a_thumbnail_and_a_twin(server):
-    assert len(NAMES) == 8
+    assert len(NAMES) == 9
     assert sorted(server.get("/workflow_templates")[PACK_NAME]) == NAMES
     assert sorted(path.stem for path in (FOLDER / "api").iterdir()) == NAMES
     for name in NAMES:
@@ -58,8 +58,8 @@ def test_a_template_suits_any_machine_and_says_where_its_models_are(name):
             assert hint["url"].endswith(f"/{file}") and f"({hint['url']}) in *models/{hint['directory']}*" in note
         if node["type"] == "SplitreelLoadPipeline":
             assert f"models/diffusers/{node['widgets_values'][0]}" in note
-    (ours,) = [node for node in nodes if node["type"] in (LAUNCHER, "SplitreelSetupCheck")]
-    assert set(ours["widgets_values"]) <= {"auto", "unsplit"}
+    ours = [node for node in nodes if node["type"] in (LAUNCHER, "SplitreelSetupCheck")]
+    assert ours and all(set(node["widgets_values"]) <= {"auto", "unsplit"} for node in ours)
 
 
 def run(front_end):

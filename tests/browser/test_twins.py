@@ -24,6 +24,7 @@ VIDEOS = {
     "LTX-Video text to video": (96, 64, 9, 25, False),
     "MAGI-2 image to video with refiner": (128, 96, 17, 25, True),
     "MAGI-2 text to video": (96, 64, 9, 12.5, True),
+    "Wan 2.2 text to video": (96, 64, 9, 16, False),
 }
 
 

@@ -141,7 +141,7 @@ def test_a_vae_that_gains_nothing_stays_stock_and_says_so(comfy, call, name, sai
 @pytest.mark.parametrize(
     ("case", "message"),
     [
-        ("image", "a PixelspaceConversionVAE, which is not an LTX video VAE"),
+        ("image", "a PixelspaceConversionVAE, which is not an LTX or Wan video VAE"),
         ("unrecorded", "a vae that no stock loader gives"),
         ("tiles itself", "interface has changed"),
         ("patched later", "a patch on decoder.conv_in.conv.bias"),

@@ -33,9 +33,12 @@ def job(comfy, name, weights, layout, strength, frames):
     graph, seed = LtxGraph(name, connect=False), comfy.fresh_seed()
     if name == "video":
         graph.prompt["1"]["inputs"]["ckpt_name"] = CHANGING
-    launcher = graph.SplitreelLauncher(model=graph.model, vae=graph.vae, devices="cpu:2", weights=weights, layout=layout)
+    launcher = graph.SplitreelLauncher(
+        model=graph.model, vae=graph.vae, devices="cpu:2", weights=weights, layout=layout
+    )
     videos = []
-    for graph.model, graph.vae in [(graph.model, graph.vae), (launcher, launcher[1])]:
+    sides = [(graph.model, graph.vae), (launcher, launcher[1])]
+    for graph.model, graph.vae in sides:
         graph.model = graph.lora(strength) if name == "2.5" and strength else graph.model
         videos.append(graph.decode(graph.sample(graph.empty(64, 64, frames), seed=seed)[0]))
     graph.TestCall(function="support.in_server:difference", arguments="{}", a=videos[0], b=videos[1])
@@ -54,7 +57,10 @@ def outcome(comfy, prompt, kind="plain"):
 
 def change(file, dice):
     """Other values in one row of a weight, written in place or under another name first."""
-    data, start = bytearray(file.read_bytes()), read_header(file).tensors["model.diffusion_model.proj_out.weight"].offset
+    data, start = (
+        bytearray(file.read_bytes()),
+        read_header(file).tensors["model.diffusion_model.proj_out.weight"].offset,
+    )
     data[start + 1024 : start + 1152] = bytes([dice.randrange(256), 0x3D]) * 64
     if dice.random() < 0.5:
         file.with_suffix(".new").write_bytes(data)

@@ -54,6 +54,24 @@ def test_another_model_in_a_folder_named_for_ltx_is_left_alone(name):
     assert not rewire(graph.prompt).splices and check(graph.prompt) == []
 
 
+def test_a_wan_model_of_another_packs_own_type_is_left_alone_with_the_reason():
+    graph = Graph()
+    model = graph.WanVideoModelLoader(model="Wan2_1-T2V-14B_fp8_e4m3fn.safetensors")
+    sampled = graph.WanVideoSampler(model=model, image_embeds=graph.WanVideoEmptyEmbeds(), steps=4, seed=0, cfg=1)
+    graph.WanVideoDecode(samples=sampled, vae=graph.WanVideoVAELoader(model_name="Wan2_1_VAE_bf16.safetensors"))
+    assert not rewire(graph.prompt).splices and verdicts(graph.prompt) == ["unsplit"]
+    assert any("its pack's own type of model" in finding.text for finding in check(graph.prompt))
+
+
+@pytest.mark.parametrize(("model", "launchers"), [("qwen_image_fp8.safetensors", 0), ("wan2.1_t2v_14B.safetensors", 1)])
+def test_wans_vae_gets_a_launcher_only_beside_a_wan_model(model, launchers):
+    graph = Graph()
+    text, model = graph.CLIPTextEncode(text=""), graph.UNETLoader(unet_name=model)
+    sampled = graph.KSampler(model=model, positive=text, negative=text, latent_image=graph.EmptyLatentImage(), seed=0)
+    graph.VAEDecode(samples=sampled, vae=graph.VAELoader(vae_name="wan_2.1_vae.safetensors"))
+    assert len(rewire(graph.prompt).added) == launchers
+
+
 def test_a_missing_node_on_the_way_is_named_and_nothing_is_guessed():
     graph, _ = graphs.plain()
     del graph.prompt[graph.model.id]["class_type"]

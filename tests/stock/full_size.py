@@ -1,5 +1,7 @@
 """The released LTX-2.5's shapes on fake CUDA tensors, over a fake process group. Runs inside ComfyUI."""
 
+from contextlib import contextmanager
+
 import torch
 import torch.distributed as dist
 from comfy.ldm.modules.attention import attention_pytorch
@@ -23,33 +25,37 @@ def as_on_a_gpu(_default_on_a_cpu, *args, **kwargs):
     return attention_pytorch(*args, **kwargs)
 
 
-def dry_run(layout, rank, blocks):
-    """One rank's share of a call at 1920x1088x121. A fake tensor has no values, so reading one on the host fails."""
-    layout = Layout.parse(layout) if layout else Layout()
-    dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=layout.workers)
+@contextmanager
+def fake_rank(rank, size):
+    """Yields its group. A fake tensor has no values, so reading one on the host fails."""
+    dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=size)
     try:
         with FakeTensorMode(allow_non_fake_inputs=True), torch.inference_mode(False), torch.no_grad():
-            model = ltx_tiny.empty_transformer(
-                "2.5", torch.bfloat16, CUDA, **ltx_tiny.FULL_SIZE | {"num_layers": blocks}
-            )
-            video, audio, text = (
-                torch.empty(shape, dtype=torch.bfloat16, device=CUDA)
-                for shape in [(1, 128, 16, 34, 60), (1, 8, 126, 16), (1, 1024, ltx_tiny.text_width(model))]
-            )
-            sigma = torch.empty(1, device=CUDA)
-            inputs = {"x": [video, audio], "timestep": sigma, "a_timestep": sigma, "context": text}
-            inputs.update(attention_mask=None, transformer_options={"optimized_attention_override": as_on_a_gpu})
-            group = Group(DeviceLink(), range(layout.workers), rank, CUDA)
-            with FlopCounterMode(display=False) as counter:
-                part = Ltx(model).run_shard(inputs, Mesh.of(group, layout), Kernels("torch", check=False))
-            topology = Topology(1.0, 1.0, 0.0, ("",) * layout.workers)
-            return {
-                "parameters": sum(weight.numel() for weight in model.parameters()),
-                "output": [list(part["video"].shape), part["video"].device.type],
-                "collectives": group.traffic.collectives,
-                "bytes": group.traffic.bytes_sent,
-                "planned_bytes": estimate(layout, Ltx(model).workload(inputs), topology).bytes_sent,
-                "flops": counter.get_total_flops(),
-            }
+            yield Group(DeviceLink(), range(size), rank, CUDA)
     finally:
         dist.destroy_process_group()
+
+
+def dry_run(layout, rank, blocks):
+    """One rank's share of a call at 1920x1088x121."""
+    layout = Layout.parse(layout) if layout else Layout()
+    with fake_rank(rank, layout.workers) as group:
+        model = ltx_tiny.empty_transformer("2.5", torch.bfloat16, CUDA, **ltx_tiny.FULL_SIZE | {"num_layers": blocks})
+        video, audio, text = (
+            torch.empty(shape, dtype=torch.bfloat16, device=CUDA)
+            for shape in [(1, 128, 16, 34, 60), (1, 8, 126, 16), (1, 1024, ltx_tiny.text_width(model))]
+        )
+        sigma = torch.empty(1, device=CUDA)
+        inputs = {"x": [video, audio], "timestep": sigma, "a_timestep": sigma, "context": text}
+        inputs.update(attention_mask=None, transformer_options={"optimized_attention_override": as_on_a_gpu})
+        with FlopCounterMode(display=False) as counter:
+            part = Ltx(model).run_shard(inputs, Mesh.of(group, layout), Kernels("torch", check=False))
+        topology = Topology(1.0, 1.0, 0.0, ("",) * layout.workers)
+        return {
+            "parameters": sum(weight.numel() for weight in model.parameters()),
+            "output": [list(part["video"].shape), part["video"].device.type],
+            "collectives": group.traffic.collectives,
+            "bytes": group.traffic.bytes_sent,
+            "planned_bytes": estimate(layout, Ltx(model).workload(inputs), topology).bytes_sent,
+            "flops": counter.get_total_flops(),
+        }

@@ -1,5 +1,6 @@
 """Looking into workers: whether weights lie in a read-only mapping of their file (Linux only), and what has run."""
 
+import functools
 import gc
 import sys
 
@@ -36,6 +37,17 @@ def ask_workers(devices, method, a=None):
 
 
 class Inspector(ModelRunner):
+    def mix_wan_tokens(self, ctx):
+        """As an update of ComfyUI might. Calling it again undoes it."""
+        from comfy.ldm.wan.model import WanFeedForward
+
+        from splitreel.models.comfyui import adapter
+
+        adapter._checked_classes.clear()
+        forward = WanFeedForward.forward
+        mixing = functools.wraps(forward)(lambda self, x: forward(self, x).roll(1, 1))
+        WanFeedForward.forward = getattr(forward, "__wrapped__", mixing)
+
     def compiled_graphs(self, ctx):
         return torch._dynamo.utils.counters["stats"]["unique_graphs"]
 

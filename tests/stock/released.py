@@ -38,13 +38,17 @@ from support.lagging_link import LaggingLink
 
 
 @functools.cache
-def source(blocks):
+def int8_source(blocks):
     path = Path(folder_paths.get_temp_directory(), f"released-int8-{blocks}.safetensors")
     write_transformer(path, True, lambda name: False, torch.device("cpu"), num_layers=blocks)
+    return source_of(path)
+
+
+def source_of(path, dtype=torch.bfloat16):
     origin = {"comfyui": host.describe(), "loader": "load_diffusion_model", "file": file_ref(path), "index": None}
     return {
         "adapter": "models.comfyui.adapter:ComfyAdapter",
-        "source": origin | {"options": {}, "dtype": torch.bfloat16},
+        "source": origin | {"options": {}, "dtype": dtype},
     }
 
 
@@ -57,7 +61,7 @@ def fused_int8_linear(x, weight, *args, **kwargs):
 class Rank:
     """One worker of a profile."""
 
-    def __init__(self, profile, rank, fused=True, blocks=48):
+    def __init__(self, profile, rank, fused=True, blocks=48, source=None):
         self.fused = fused
         self.profile, self.link, self.notes = profile, LaggingLink(), {}
         # What plans leave free is for the allocator's fragments, so no tensor may need it.
@@ -68,11 +72,10 @@ class Rank:
         self.ctx = WorkerContext(group, profile.topology, Kernels(check=False), note=self.notes.__setitem__)
         # As on a GPU, compute in bfloat16, with fused attention.
         with replaced(comfy.model_management, "unet_manual_cast", lambda *_: torch.bfloat16):
-            self.runner = self.cache._runners["model"] = ComfyRunner(self.ctx, source(blocks))
+            self.runner = self.cache._runners["model"] = ComfyRunner(self.ctx, source or int8_source(blocks))
         self.runner.adapter.check_split = lambda ctx: None
         self.network = self.runner.adapter.weights.model
-        self.whole = sum(weight.nbytes for weight in self.network.transformer_blocks.state_dict().values())
-        self.block = self.whole // len(self.network.transformer_blocks)
+        self.block = sum(weight.nbytes for weight in self.runner.adapter.model.blocks[0].state_dict().values())
 
     def _budgets(self, free, *sizes):
         mine = self.profile.capacity(self.ctx.group.rank)
@@ -91,8 +94,11 @@ class Rank:
             yield
 
     def step(self, size, compute=True, **loras):
+        return self.run(released_call(self.network, size), compute, **loras)
+
+    def run(self, call, compute=True, **loras):
         """One call. Unless it is to `compute` or has weights to fetch, it stops once they are placed."""
-        call = released_call(self.network, size) | {"transformer_options": {}}
+        call = call | {"transformer_options": {}}
         inputs = {"arguments": call, "backend": "pytorch", "settings": kernels.torch_settings()}
         inputs |= dict.fromkeys(["compile", "patches", "dequantiser"])
         arguments = self.input_cache.prepare({"inputs": inputs, **loras})

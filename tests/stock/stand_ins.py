@@ -331,10 +331,10 @@ def weight_function(model, network):
 
 def compile_blocks(a):
     """As KJNodes' node does, with a backend that needs no compiler."""
-    model, count = a.clone(), len(a.get_model_object("diffusion_model").transformer_blocks)
-    set_torch_compile_wrapper(
-        model, "aot_eager", keys=[f"diffusion_model.transformer_blocks.{n}" for n in range(count)]
-    )
+    model, network = a.clone(), a.get_model_object("diffusion_model")
+    name = "blocks" if hasattr(network, "blocks") else "transformer_blocks"
+    keys = [f"diffusion_model.{name}.{index}" for index in range(len(getattr(network, name)))]
+    set_torch_compile_wrapper(model, "aot_eager", keys=keys)
     return model
 
 

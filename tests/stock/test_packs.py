@@ -9,6 +9,7 @@ from prompts import graphs
 from splitreel.prompts.rewiring import rewire
 from support import packs
 from support.graphs import LtxGraph, error
+from support.wan_graphs import assert_as_stock, wan_file
 
 pytestmark = [pytest.mark.comfyui, pytest.mark.packs]
 
@@ -138,6 +139,38 @@ def test_torch_settings_follow_each_sampling_to_the_workers(server):
         assert (
             server.call("stock.inspector:ask_workers", devices="cpu:2", method="torch_settings") == [bool(patches)] * 2
         )
+
+
+def wan_nag(graph):
+    settings = {"nag_scale": 5.0, "nag_alpha": 0.25, "nag_tau": 2.5}
+    return graph.WanVideoNAG(model=graph.model, conditioning=graph.TestText(family="wan", seed=5), **settings)
+
+
+def wan_chunked(graph):
+    return graph.WanChunkFeedForward(model=graph.model, chunks=2, dim_threshold=1024)
+
+
+def wan_sage(graph):
+    return graph.WanVideoMemoryEfficientSageAttentionPatch(model=graph.model)
+
+
+@pytest.mark.parametrize("kind", ["t2v", "i2v"])
+@pytest.mark.parametrize("steps", [[wan_nag], [wan_sage], [wan_sage, wan_nag, wan_chunked]])
+def test_patches_of_wan_run_split(server, steps, kind):
+    server.call("stock.wan_calls:write_files")
+    assert assert_as_stock(server, kind, {"devices": "cpu:3", "layout": "ulysses"}, steps=steps) == []
+
+
+@pytest.mark.parametrize("weights", ["auto", "stream"])
+def test_wan_from_a_gguf_file_runs_split_with_a_lora(server, weights):
+    def lora(graph):
+        return graph.LoraLoaderModelOnly(model=graph.model, lora_name=wan_file("lora"), strength_model=0.8)
+
+    server.call("stock.wan_calls:write_files")
+    server.call("stock.with_packs:write_gguf", name=f"wan-{weights}.gguf", family="wan")
+    options = {"loader": lambda graph: graph.UnetLoaderGGUF(unet_name=f"wan-{weights}.gguf"), "steps": [lora]}
+    launcher = {"devices": "cpu:2", "layout": "ulysses", "weights": weights}
+    assert assert_as_stock(server, "t2v", launcher, **options) == []
 
 
 @pytest.mark.parametrize("build", graphs.GRAPHS)

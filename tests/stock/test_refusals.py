@@ -20,7 +20,7 @@ MODELS = {
     "changed_patcher": "interface has changed.*Update Splitreel",
     "forward_hook": "cannot take a hook on diffusion_model.proj_out .their_function.",
     "layer_attention": "attention that this file chooses for transformer_blocks.1.attn1",
-    "not_ltx": "a BaseModel model, which is not LTX.*Bypass",
+    "not_ltx": "a BaseModel model, which the launcher does not split.*Bypass",
 }
 
 

@@ -11,7 +11,7 @@ import gguf
 import nodes
 import torch
 
-from splitreel.benchmarks import decode, ltx_files
+from splitreel.benchmarks import decode, ltx_files, wan_files
 from splitreel.benchmarks.harness import Settings
 from splitreel.models.comfyui import ltx_tiny
 from splitreel.parallel.hooks import replaced
@@ -22,9 +22,14 @@ _TYPES = [gguf.GGMLQuantizationType[name] for name in ("Q8_0", "Q4_0", "Q5_1", "
 
 def write_gguf(name, family, **changes):
     """The linear layers take five types by turns."""
-    writer = gguf.GGUFWriter(Path(folder_paths.models_dir, "diffusion_models", name), "ltxv")
-    writer.add_string("config", json.dumps({"transformer": ltx_tiny.CONFIGS[family] | changes}))
-    for index, (key, weight) in enumerate(ltx_tiny.transformer(family, **changes).state_dict().items()):
+    if family == "wan":
+        network, config = ltx_tiny.randomise(wan_files.empty_transformer()), {"num_heads": 5, "text_dim": 48}
+    else:
+        network, config = ltx_tiny.transformer(family, **changes), ltx_tiny.CONFIGS[family] | changes
+    path = Path(folder_paths.models_dir, "diffusion_models", name)
+    writer = gguf.GGUFWriter(path, "wan" if family == "wan" else "ltxv")
+    writer.add_string("config", json.dumps({"transformer": config}))
+    for index, (key, weight) in enumerate(network.state_dict().items()):
         is_linear = key.endswith(".weight") and weight.ndim == 2 and weight.shape[1] % 32 == 0
         kind = _TYPES[index % len(_TYPES)] if is_linear else gguf.GGMLQuantizationType.F32
         writer.add_tensor(key, gguf.quants.quantize(weight.numpy(), kind), raw_dtype=kind)

@@ -63,11 +63,11 @@ class TestText:
 
     @classmethod
     def INPUT_TYPES(cls):
-        required = {"family": (["video", "2.0", "2.3", "2.5"],), "seed": ("INT", {"default": 0})}
+        required = {"family": (["video", "2.0", "2.3", "2.5", "wan"],), "seed": ("INT", {"default": 0})}
         return {"required": required, "optional": {"connect": ("BOOLEAN", {"default": True})}}
 
     def run(self, family, seed, connect=True):
-        width = {"video": 48, "2.0": 48, "2.3": 96, "2.5": 192}[family]
+        width = {"video": 48, "2.0": 48, "2.3": 96, "2.5": 192, "wan": 48}[family]
         context = torch.randn(1, 11, width, generator=torch.Generator().manual_seed(seed))
         padded = {"attention_mask": (torch.arange(11) < 6 + seed % 3).long()[None]}
         return ([[context, padded if family == "video" else {"unprocessed_ltxav_embeds": connect}]],)

@@ -37,6 +37,7 @@ class HaloExchange:
         self._layers, self._shares = layers, shares
         self._rank = group.rank
         self._exchanging = False
+        self._deepest_level = 0
 
     def run(self, decode: Callable[[], torch.Tensor]) -> torch.Tensor | None:
         """This rank's share of `decode()`, which takes its held box to [..., H, W]. None if it has no share.
@@ -111,7 +112,10 @@ class HaloExchange:
         """An upsampler scales the halo with the share. Give it the width that the next level needs."""
         if volume is None:  # a decoder that streams through time may have no frame ready yet
             return None
-        if volume.is_cpu:  # the holes that the last level left in the heap are too small for this one's tensors
+        # The holes that the last level left in the heap are too small for this one's tensors. A decoder that streams
+        # through time comes back and fills them again, so a second trim would only cost page faults.
+        if volume.is_cpu and level > self._deepest_level:
+            self._deepest_level = level
             memory.trim_heap()
         before, after = (self._shares.levels[index].scale for index in (level - 1, level))
         has = self._shares.held(self._rank, level - 1).scaled(after[0] // before[0], after[1] // before[1])

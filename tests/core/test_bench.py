@@ -44,7 +44,7 @@ def test_bench_prints_json_with_the_hardware_and_draws_a_plot(rows, monkeypatch,
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        ("bench everything", "Use any of scale, sampling"),
+        ("bench everything", "Use any of scale, wan, sampling"),
         ("bench --repeats 0", "must be positive"),
         ("bench --plot missing/plot.png", "a folder that exists"),
     ],

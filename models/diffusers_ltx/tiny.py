@@ -179,6 +179,6 @@ def unsettle(module: M) -> M:
     with torch.no_grad():
         for tensor in module.state_dict().values():
             has_values = tensor.is_floating_point() and tensor.numel() > 1 and not tensor.is_meta
-        if has_values and tensor.min() == tensor.max():
-            tensor.add_(0.1 * torch.randn_like(tensor))
+            if has_values and tensor.min() == tensor.max():
+                tensor.add_(0.1 * torch.randn_like(tensor))
     return module.eval()

@@ -158,7 +158,9 @@ class TransformerRunner(ModelRunner):
         adapter.check_split(ctx)
         costs = CallCosts(work, partial(adapter.activation_bytes, inputs), partial(adapter.num_passes, inputs))
         if plan is None:
-            ctx.make_room(self.missing_bytes + costs.activation_bytes(choose_layout(ctx.layout, work, topology).layout))
+            fastest = choose_layout(ctx.layout, work, topology).layout
+            working = costs.activation_bytes(fastest) + adapter.scratch_bytes(ctx, inputs, fastest)
+            ctx.make_room(self.missing_bytes + working)
         mine = self.weights.budget(ctx.room(self.held_bytes))
         budgets = [Budget(*map(int, numbers)) for numbers in ctx.group.share_numbers(*mine)]
         agreed = plan_call(costs, budgets, topology, ctx.layout, ctx.weights, times.overrun)

@@ -25,12 +25,16 @@ PREVIEW, REFINER = (f"models.magi2.denoisers:{name}Adapter" for name in ("Previe
 linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
 
+def evenly(folder):
+    return {"folder": folder, "is_even": True}
+
+
 @pytest.fixture
 def reporting(magi2_folder, config, workers):
     def build(count, **options):
         model = Workers(file_ref(magi2_folder), config, workers(count, **options))
         model.preview = TransformerHandle(
-            model.parallel_config, PREVIEW, file_ref(magi2_folder), runner="tests.magi2.runners:Reporting"
+            model.parallel_config, PREVIEW, evenly(file_ref(magi2_folder)), runner="tests.magi2.runners:Reporting"
         )
         return model
 
@@ -143,7 +147,7 @@ def test_streaming_more_than_the_hosts_ram_gets_a_warning(magi2_folder, monkeypa
     monkeypatch.setattr(memory, "total_bytes", lambda device: ram)
     ctx = replace(WorkerContext.alone(), weights="stream")
     with torch.inference_mode():
-        runner(ctx, PREVIEW, file_ref(magi2_folder)).forward(ctx, preview_arguments())
+        runner(ctx, PREVIEW, evenly(file_ref(magi2_folder))).forward(ctx, preview_arguments())
     assert ("MB of weights on this host, which has 7.0 MB" in caplog.text) == warned == bool(caplog.text)
 
 
@@ -158,7 +162,7 @@ def test_a_worker_on_another_host_reads_only_its_own_copy(magi2_folder):
         pixels, coders = [], CodersRunner(ctx, source)
         coders.decode_video(replace(ctx, emit=pixels.append), video[None, ..., :1])
         return [
-            runner(ctx, PREVIEW, source).forward(ctx, arguments),
+            runner(ctx, PREVIEW, evenly(source)).forward(ctx, arguments),
             runner(ctx, REFINER, source).forward(ctx, {"video": video, "audio": audio, "texts": texts}),
             coders.encode_texts(ctx, ["A kite."]),
             coders.encode_image(ctx, torch.ones(1, 3, 1, 32, 32)),

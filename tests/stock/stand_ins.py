@@ -157,8 +157,8 @@ def swapping_attention(model, network):
     model.set_model_patch_replace(swapped, "dit", "double_block", 1)
 
 
-def _declare(name, limits):
-    _undo.enter_context(mock.patch.dict(KNOWN_PATCHES, {f"stand_ins.{name}": Known(limits)}))
+def _declare(name, limits, **more):
+    _undo.enter_context(mock.patch.dict(KNOWN_PATCHES, {f"stand_ins.{name}": Known(limits, **more)}))
 
 
 def _on_each(model, network, layer, wrapper):
@@ -201,6 +201,21 @@ def known_fused_path(model, network):
     _declare("known_fused_path.negated", {"fused_flag": "fused"})
     key = "diffusion_model.transformer_blocks.0.attn1.forward"
     model.add_object_patch(key, functools.partial(negated, model.get_model_object(key)))
+
+
+@_register
+def known_inlining(model, network):
+    """Fused, it goes past another node's patch on a layer."""
+    self, block = SimpleNamespace(fused=True), network.transformer_blocks[0]
+
+    def inlining(*args, **kwargs):
+        layer = block.ff
+        with replaced(layer, "forward", functools.partial(type(layer).forward, layer) if self.fused else layer.forward):
+            return tuple(0.5 * part for part in type(block).forward(block, *args, **kwargs))
+
+    _declare("known_inlining.inlining", {"fused_flag": "fused"}, inlines="ff")
+    model.add_object_patch("diffusion_model.transformer_blocks.0.forward", inlining)
+    _after(model, lambda x: -x)
 
 
 @_register

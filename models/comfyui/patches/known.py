@@ -26,6 +26,7 @@ class Known:
     limits: Limits
     wraps: str = ""  # the variable in its closure that holds the forward that it wraps
     is_active: Callable[[Any], bool] = lambda patch: True  # a call in which it does nothing proves nothing
+    inlines: str = ""  # the layer whose forward its fused path never calls, and so neither a patch on that
 
 
 def _skips_attention(wrapper: Any) -> bool:
@@ -40,7 +41,7 @@ KNOWN_PATCHES: dict[str, Known] = {
     # KJNodes
     "ltxv_nodes.LTXVCrossAttentionPatch.wrapped_attention": Known({"whole_batch": True}),
     "ltxv_nodes.LTXVffnChunkPatch.wrapped_forward": Known({}),
-    "ltxv_nodes.LTX2ForwardPatch.wrapped_forward": Known({"fused_flag": "use_triton_kernels"}),
+    "ltxv_nodes.LTX2ForwardPatch.wrapped_forward": Known({"fused_flag": "use_triton_kernels"}, inlines="attn1"),
     "ltxv_nodes._apply_text_cross_attention_patched": Known({}),
     "ltxv_nodes.ltx2_sageattn_forward": Known({"kernel": "_sageattn_int8_fp8_nhd"}),
     "ltxv_nodes.wan_sageattn_forward": Known({"kernel": "_sageattn_int8_fp8_nhd"}),
@@ -77,6 +78,14 @@ def lookup(patch: object) -> list[tuple[str, Known]] | None:
         return found
     wrapped = lookup(inner)
     return None if wrapped is None else found + wrapped
+
+
+def inlined_layer(patch: object) -> str | None:
+    """The layer that `patch`, as it is set, computes without calling it."""
+    for _, known in lookup(patch) or ():
+        if known.inlines and getattr(closure_of(function_in(patch))["self"], known.limits["fused_flag"]):
+            return known.inlines
+    return None
 
 
 def closure_of(function: Any) -> dict[str, Any]:

@@ -83,6 +83,7 @@ class Packer:
 
     def pack(self, patches: list[Patch], options: dict[str, Any]) -> Parcel:
         """Raises Unsendable. `options` are the call's transformer options, without patches and wrappers."""
+        patches = _reached(patches)
         sites = [self._site(patch) for patch in patches]
         has_unknown = any(site["limits"] is None for site in sites)
         if has_unknown:
@@ -130,6 +131,16 @@ class Packer:
             if next(module.children(), None) is not None:
                 names.setdefault(type(module), set()).update(dir(module))
         return names
+
+
+def _reached(patches: list[Patch]) -> list[Patch]:
+    """Leaves out those that a fused path goes past. The plain path, which the workers take, would call them."""
+    passed = {
+        f"{patch.path.removesuffix('.forward')}.{layer}.forward"
+        for patch in patches
+        if (layer := known.inlined_layer(patch.code))
+    }
+    return [patch for patch in patches if patch.path not in passed]
 
 
 @dataclass(frozen=True)

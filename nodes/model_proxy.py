@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import uuid
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
@@ -24,6 +25,10 @@ from .culprits import Cause
 from .fallback import Fallback
 from .model_link import ModelLink, network_of
 from .sources import find_gguf_source, find_source
+
+_LINK_METHODS = {"__call__": "call", "forward": "forward", "preprocess_text_embeds": "read_text"}
+# By network and id. Some packs' patches refer to the proxy only weakly, and last as long as the network.
+_writing_proxies: weakref.WeakKeyDictionary[Any, dict[int, object]] = weakref.WeakKeyDictionary()
 
 
 def launch_model(model: Any, parallel_config: ParallelConfig, fallback: Fallback | None = None) -> Any:
@@ -176,32 +181,41 @@ def _hollow_base(link: ModelLink) -> Any:
 
 
 def _network_proxy(link: ModelLink) -> Any:
-    """The real network in all but being called. Whatever a node reads or changes, it reads or changes there."""
-    network, entries = link.network, {"forward": link.forward, "preprocess_text_embeds": link.read_text}
+    """The real network in all but being called. Whatever a node reads or changes, it reads or changes there.
+
+    A patch that is bound to the proxy stays in the network after the launcher is gone. The proxy then stands for the
+    plain network, and so it keeps neither that nor the link alive.
+    """
+    kind, find_link, find_network = type(link.network), weakref.ref(link), weakref.ref(link.network)
 
     class ProxyType(type):
         def __getattr__(cls, name: str) -> Any:
-            return getattr(type(network), name)
+            return getattr(kind, name)
 
         def __setattr__(cls, name: str, value: Any) -> None:
-            setattr(type(network), name, value)
+            setattr(kind, name, value)
+
+    def entry(name: str) -> Any:
+        """The link's method in place of the network's, if it has one."""
+        return getattr(find_link(), _LINK_METHODS[name], None) if name in _LINK_METHODS else None
 
     def get(_: object, name: str) -> Any:
-        if name == "__call__":
-            return link.call
+        network = find_network()
         value = getattr(network, name)
-        return entries[name] if name in entries and name not in vars(network) else value
+        return value if name in vars(network) else entry(name) or value
 
-    def put(_: object, name: str, value: Any) -> None:
-        if name in entries and value == entries[name]:  # a node puts back what it took
+    def put(proxy: object, name: str, value: Any) -> None:
+        network = find_network()
+        if entry(name) and value == entry(name):  # a node puts back what it took
             vars(network).pop(name, None)
         else:
             setattr(network, name, value)
+            _writing_proxies.setdefault(network, {})[id(proxy)] = proxy
 
     methods = {
         "__getattribute__": get,
         "__setattr__": put,
-        "__delattr__": lambda _, name: delattr(network, name),
-        "__call__": lambda _, *args, **kwargs: link.call(*args, **kwargs),
+        "__delattr__": lambda _, name: delattr(find_network(), name),
+        "__call__": lambda proxy, *args, **kwargs: get(proxy, "__call__")(*args, **kwargs),
     }
-    return ProxyType(type(network).__name__, (), methods)()
+    return ProxyType(kind.__name__, (), methods)()

@@ -31,6 +31,7 @@ SPLIT_CHANGES = {
     "known_by_batch": 0,
     "known_mask": 0,
     "known_fused_path": 0,
+    "known_inlining": 0,
     "known_attention": 0,
     "merge": 0,
 }
@@ -141,6 +142,10 @@ def test_the_notice_names_each_node_on_the_launcher_and_in_the_log_at_every_run(
         assert list(event["data"]["nodes"].values()) == [f"{notice}\nNo work reached the workers in this run"]
         assert comfy.log.read_text().rpartition("got prompt")[2].count(notice) == 1
     assert comfy.pool("cpu:2")["models"] == 0
+
+
+def test_a_patch_made_behind_the_launcher_still_works_once_that_is_gone(comfy):
+    assert comfy.call("stock.weak_patch:outlives_the_launcher") == {"error": 0, "keeps_link": False}
 
 
 def test_skip_layer_guidance_runs_split(comfy):

@@ -59,9 +59,8 @@ def launch_vae(vae: Any, parallel_config: ParallelConfig, fallback: Fallback | N
         return vae
     if getattr(vae, "handles_tiling", False) or not hasattr(vae, "decode_tiled_3d"):
         raise host.interface_changed("the VAE tiles in another way")
-    vae.patcher.unpatch_model(
-        unpatch_weights=False
-    )  # an earlier run's object patches; ComfyUI puts them in at each load
+    # An earlier run's object patches may still be in the module. ComfyUI puts them in again at each load.
+    vae.patcher.unpatch_model(unpatch_weights=False)
     source = getattr(vae, "source", None) if isinstance(vae, LaunchedVAE) else None
     source = source or find_source(vae.patcher, model, vae.vae_dtype, "vae", fallback.launcher_id)
     if isinstance(source, Cause):

@@ -7,6 +7,7 @@ from browser.templates import without_launchers
 
 from prompts import graphs
 from splitreel.prompts.rewiring import rewire
+from splitreel.workers.caller import executors
 from support import packs
 from support.graphs import LtxGraph, error
 from support.wan_graphs import assert_as_stock, wan_file
@@ -18,6 +19,7 @@ pytestmark = [pytest.mark.comfyui, pytest.mark.packs]
 def server(tmp_path_factory):
     if packs.MISSING:
         pytest.skip(packs.MISSING)
+    executors.stop_workers()  # this process's own pools, whose memory a second server needs
     with packs.server_with_packs(tmp_path_factory.mktemp("packs")) as server:
         yield server
 
@@ -107,6 +109,14 @@ def test_a_vae_that_has_run_with_its_patch_is_still_known_by_its_file(server):
     assert_split_as_stock(server, [packs.kj_vae], [packs.triton_vae])
 
 
+def test_int8_convolutions_give_other_frames_so_they_decode_unsplit(server):
+    patches = [packs.kj_vae, lambda graph: packs.triton_vae(graph, int8=True)]
+    (notice,) = run(server, "launched", {"devices": "cpu:2"}, patches)
+    run(server, "stock", None, patches)
+    assert notice.startswith("Decoding runs unsplit") and '"PatchTritonVAE"' in notice
+    assert difference(server, "launched", "stock") <= 1e-4
+
+
 @pytest.mark.parametrize("cfg", [1.0, 3.0])
 def test_nag_keeps_the_batch_whole(server, cfg):
     run(server, "stock", None, [packs.nag], cfg=cfg)
@@ -131,6 +141,10 @@ def test_all_of_them_together_run_split(server, guider, attention):
     for files in server.call("stock.inspector:ask_workers", devices="cpu:2", method="files_imported"):
         assert any("av_model" in file for file in files)
         assert not [file for file in files if any(pack in file for pack in packs.PACKS)]
+
+
+def test_the_tuners_fused_path_goes_past_the_sage_forward_as_it_does_in_stock(server):
+    assert_split_as_stock(server, patches=[packs.tuned, packs.sage_forward])
 
 
 def test_torch_settings_follow_each_sampling_to_the_workers(server):

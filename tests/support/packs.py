@@ -186,8 +186,8 @@ def preview(graph):
     return graph.LTX2SamplingPreviewOverride(model=graph.model, preview_rate=8, vae=graph.vae)
 
 
-def triton_vae(graph):
-    options = {"fuse_norm_silu": True, "channels_last": True, "int8_conv": True, "autotune": False}
+def triton_vae(graph, int8=False):
+    options = {"fuse_norm_silu": True, "channels_last": True, "int8_conv": int8, "autotune": False}
     graph.vae = graph.PatchTritonVAE(vae=graph.vae, **options)
 
 

@@ -110,4 +110,4 @@ def test_comfyui(server, expected, image):
 @pytest.mark.comfyui
 def test_comfyui_shows_the_numbers_of_a_job_that_cannot_fit(server):
     with pytest.raises(PromptFailed, match=r"preview at 8192x8192 needs about \d+\.\d GB .* You can make the video"):
-        server.run(graph(width=8192, height=8192, frames=4097))
+        server.run(graph(width=8192, height=8192, frames=297))

@@ -116,8 +116,8 @@ def test_a_cancelled_run_leaves_the_next_one_right(pipeline, prompt):
         (Settings(image=torch.zeros(3, 8, 8)), None, r"must be \[height, width, 3\]"),
         (SMALL, Settings(height=1080), "Use 1072 or 1088"),
         (SMALL, Settings(audio_guidance=3), "leaves the sound as it is"),
-        (Settings(width=8192, height=8192, frames=4097), None, r"preview at 8192x8192 needs about \d+\.\d GB"),
-        (replace(SMALL, frames=125), Settings(width=65536, height=65536), "refiner at 65536x65536 needs about"),
+        (Settings(width=8192, height=8192, frames=297), None, r"preview at 8192x8192 needs about \d+\.\d GB"),
+        (replace(SMALL, frames=125), Settings(width=8192, height=8192), "refiner at 8192x8192 needs about"),
     ],
 )
 def test_what_cannot_be_done_is_refused_before_any_load(pipeline, settings, refine, told):

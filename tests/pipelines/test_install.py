@@ -54,7 +54,7 @@ def from_wheel(source, tmp_path_factory):
 
 
 def test_the_wheel_holds_every_module_and_no_top_level_nodes(source, from_wheel):
-    folders = ("benchmarks", "cli", "models", "nodes", "parallel", "web", "workers", "workflows")
+    folders = ("benchmarks", "cli", "models", "nodes", "parallel", "prompts", "web", "workers", "workflows")
     files = [*source.glob("*.py"), *(file for name in folders for file in (source / name).rglob("*") if file.is_file())]
     assert {file.relative_to(source).as_posix() for file in files} | {"py.typed"} == set(from_wheel.files())
     assert {path.name for path in from_wheel.package.parent.iterdir() if not path.suffix} == {"splitreel"}

@@ -138,7 +138,7 @@ def test_a_relay_uploads_no_weight_twice(comfy, rig):
 def test_every_type_of_patch_on_every_kind_of_weight_matches_stock(comfy, rig, name, weights):
     rig()
     report = comfy.call("stock.weight_patches:compare", name=name, parallel_config=on(2, weights=weights))
-    assert min(effect["absolute"] for effect in report["effects"].values()) > 1e-2
+    assert [kind for kind, effect in report["effects"].items() if effect["absolute"] <= 1e-2] == []
     assert_within(report["errors"], "absolute", 1e-4)
 
 

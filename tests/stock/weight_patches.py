@@ -25,7 +25,7 @@ FOR_LAYERS = {
     "dora": lambda r, c: factors(r, c) | {"dora_scale": 1 + noise(r, 1)},
     "loha": lambda r, c: {k: 3 * v for n in "12" for k, v in factors(r, c, f"hada_w{n}_a", f"hada_w{n}_b").items()},
     "lokr": lambda r, c: {"lokr_w1": noise(2, 2), "lokr_w2": noise(r // 2, c // 2)},
-    "glora": lambda r, c: factors(c, c, "a1.weight", "a2.weight") | factors(r, c, "b2.weight", "b1.weight"),
+    "glora": lambda r, c: factors(c, c, "a1.weight", "a2.weight") | factors(r, c, "b1.weight", "b2.weight"),
     "oft": lambda r, c: {"oft_blocks": noise(r // 2, 2, 2), "alpha": torch.tensor(0.0)},
     "boft": lambda r, c: {"oft_blocks": noise(1, r // 2, 2, 2), "alpha": torch.tensor(0.0)},
 }

@@ -152,6 +152,22 @@ def test_a_lora_for_another_model_is_refused_and_the_workers_go_on(encoded, tmp_
     assert executor.starts == starts
 
 
+@pytest.mark.parametrize(("family", "block"), [("ltx-2.0", 29), ("ltx-2.3", 28)])
+def test_stg_skips_the_block_of_the_models_own_generation(encoded, monkeypatch, family, block):
+    """The tiny models have neither block, so their videos cannot show it."""
+    pipeline, prompt = encoded(family)
+    handle, skipped = pipeline.components.transformer.handle, set()
+    forward = handle.forward
+
+    def recording(inputs, *args, **kwargs):
+        skipped.update(inputs.get("spatio_temporal_guidance_blocks") or ())
+        return forward(inputs, *args, **kwargs)
+
+    monkeypatch.setattr(handle, "forward", recording)
+    pipeline.sample(prompt, settings(family))
+    assert skipped == {block}
+
+
 def test_another_run_reloads_nothing_and_reports_each_step(encoded):
     pipeline, prompt = encoded("ltx-2.3")
     first = pipeline.decode(pipeline.sample(prompt, settings("ltx-2.3")))

@@ -108,7 +108,8 @@ def test_soak(comfy, file):
         settings = dice.choice(["ulysses", "ring", "batch"]), dice.choice([0, 0.5, 1]), dice.choice([1, 9, 17])
         start, prompt = time.monotonic(), job(comfy, name, weights, *settings)
         time.sleep(0 if kind == "plain" else dice.uniform(0, seconds))
-        pids = [worker["pid"] for worker in comfy.pool("cpu:2")["workers"]]
+        # A worker that is starting has no id yet, and to psutil `None` means this process.
+        pids = [worker["pid"] for worker in comfy.pool("cpu:2")["workers"] if worker["pid"]]
         workers.update(pids)
         if kind == "kill" and pids:
             psutil.Process(dice.choice(pids)).kill()

@@ -89,10 +89,12 @@ def main():
 
 
 def lend_modules(folder):
-    """The environment for the parts, in which this checkout and psutil can be imported."""
+    """The environment for the parts, in which this checkout, psutil and blake3 can be imported."""
     (folder / "splitreel.py").write_text(LOADER.format(path=str(ROOT / "__init__.py")), encoding="utf-8")
     if importlib.util.find_spec("psutil") is None:
         shutil.copy(ROOT / "tests/support/psutil_stand_in.py", folder / "psutil.py")
+    if importlib.util.find_spec("blake3") is None:  # any hash serves for the fingerprints of files
+        (folder / "blake3.py").write_text("from hashlib import shake_128 as blake3\n", encoding="utf-8")
     sys.path.insert(0, str(folder))
     importlib.invalidate_caches()
     paths = os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))

@@ -1,11 +1,17 @@
 """What `splitreel bench` reports. Nothing here depends on how fast anything ran."""
 
 import json
+import os
+import subprocess
+import sysconfig
+import venv
+from importlib import metadata
 from pathlib import Path
 
 import gpu_check
 import pytest
 import torch
+from packaging.requirements import Requirement
 
 from splitreel.benchmarks import report
 from splitreel.benchmarks.harness import Contender, Settings, race
@@ -79,3 +85,34 @@ def test_gpu_check_has_a_part_for_every_gpu_test():
         path.relative_to(tests).as_posix() for path in tests.rglob("test_*.py") if "mark." + "gpu" in path.read_text()
     }
     assert marked <= {file for part in gpu_check.PARTS.values() for file in part.files}
+
+
+def with_dependencies(*names):
+    """The installed distributions that `pip install` brings for these names."""
+    found, pending, seen = {}, [Requirement(name) for name in names], set()
+    while pending:
+        wanted = pending.pop()
+        if str(wanted) in seen:
+            continue
+        seen.add(str(wanted))
+        distribution = found[wanted.name] = metadata.distribution(wanted.name)
+        for needed in map(Requirement, distribution.requires or ()):
+            if not needed.marker or any(needed.marker.evaluate({"extra": extra}) for extra in ("", *wanted.extras)):
+                pending.append(needed)
+    return found.values()
+
+
+@pytest.mark.skipif(os.name == "nt", reason="symbolic links need privileges on Windows")
+def test_gpu_check_needs_only_torch_safetensors_and_pytest(tmp_path):
+    root = tmp_path / "bare"
+    venv.create(root, symlinks=True)
+    site = Path(sysconfig.get_path("purelib", vars={"base": root}))
+    distributions = with_dependencies("torch", "safetensors", "pytest")
+    entries = {file.parts[0]: each.locate_file(file.parts[0]) for each in distributions for file in each.files}
+    for name in entries.keys() - {"..", "__pycache__"}:
+        (site / name).symlink_to(entries[name])
+    command = [root / "bin/python", gpu_check.__file__, "--report", tmp_path / "report.md", "core", "pipelines"]
+    environment = {name: value for name, value in os.environ.items() if not name.startswith(("PYTHON", "PYTEST"))}
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "core: passed" in done.stdout and "pipelines: left out: needs diffusers" in done.stdout

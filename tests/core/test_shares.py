@@ -7,9 +7,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from splitreel.models.handle import TransformerHandle
+from splitreel.parallel.estimate import Workload, estimate
 from splitreel.parallel.group import split_by_speed, split_evenly
 from splitreel.parallel.layout import Layout
+from splitreel.parallel.planner import choose_layout
 from splitreel.parallel.timings import Paces, StepTimes, Timing
+from splitreel.parallel.topology import Topology
 from support import rigs
 
 SEEDED = settings(max_examples=25, derandomize=True, deadline=None, database=None)
@@ -95,3 +98,26 @@ def test_a_gain_counts_as_measured_only_once_both_ways_have_run():
     assert (times.scale, times.overrun, times.measured_gain) == (2, 1.5, None)
     times.observe([Timing(2.0, 4.5), Timing()], estimated=2.0)
     assert times.measured_gain == 1.5
+
+
+def workers_chosen(split_seconds):
+    """By `auto`, for each of these steps. One worker has taken 1 s, and two would compute for so many seconds."""
+    work, topology = Workload(1, 1024, 8, 64, 4, 1e7, 4), Topology(5e10, 1e10, 1e-5, ("host", "host"))
+    times, chosen = StepTimes(), []
+    for seconds in [None, *split_seconds]:
+        choice = choose_layout("auto", work, topology.slowed([times.scale] * 2), overrun=times.overrun)
+        layout = choice.layout if seconds else Layout()
+        call = estimate(layout, work, topology)
+        taken = seconds if layout.workers > 1 else 1.0
+        times.observe([Timing(expected, taken) for expected in call.busy_seconds], call.seconds)
+        chosen.append(layout.workers)
+    return chosen[1:]
+
+
+def test_auto_stops_a_split_that_it_measured_as_slower_and_tries_again_later():
+    chosen = workers_chosen([1.2] * 20 + [0.6] * 40)
+    assert chosen[:43] == [2] * 3 + [1] * 40 and chosen[43:] == [2] * 17
+
+
+def test_auto_keeps_a_split_through_one_slow_step():
+    assert workers_chosen([3.0] + [0.6] * 9) == [2] * 10

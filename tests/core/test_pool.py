@@ -2,8 +2,10 @@
 
 import gc
 import pickle
+import queue
 import socket
 import sys
+import threading
 import weakref
 
 import psutil
@@ -110,3 +112,12 @@ def test_the_caller_learns_when_one_worker_offloads_a_model_for_another(workers)
     assert first.executor.missing_bytes(first._key, None) == 100
     assert [worker["offloads"] for worker in first.call("identity")] == [0, 1]
     assert first.executor.missing_bytes(first._key, None) == 0
+
+
+def test_the_watchdog_does_not_keep_a_result(workers):
+    """A daemon thread that frees a tensor while Python shuts down makes torch abort the process."""
+    freed_by, handle = queue.SimpleQueue(), ModelHandle(workers(2), PROBE, {})
+    result = handle.call("total", {"value": torch.ones(3), "pause": 0.3})[0]  # long enough to be watched
+    weakref.finalize(result, lambda: freed_by.put(threading.current_thread().name))
+    del result
+    assert freed_by.get(timeout=10) != "splitreel-watch"

@@ -249,17 +249,21 @@ class Pool:
             before = time.monotonic()
             time.sleep(_TICK_SECONDS)
             with self._changed:
-                call = self._call
-                if time.monotonic() - before > 2:  # this process was itself suspended, so its clocks prove nothing
-                    for worker in self.workers:
-                        worker.excuse_silence()
-                    if call:
-                        call.excuse_delay()
-                if self.device_set.cluster:
-                    self._broadcast(protocol.Ping())
-                failure = self._silence() or (call.fatal(self.deadlines, not self.ready) if call else None)
-                if failure and self.failure is None:
-                    self.end(failure)
+                self._check_deadlines(was_suspended=time.monotonic() - before > 2)
+
+    def _check_deadlines(self, was_suspended: bool) -> None:
+        """The call must not outlive this check: torch aborts if a daemon thread frees tensors as Python shuts down."""
+        call = self._call
+        if was_suspended:  # this process itself, so its clocks prove nothing
+            for worker in self.workers:
+                worker.excuse_silence()
+            if call:
+                call.excuse_delay()
+        if self.device_set.cluster:
+            self._broadcast(protocol.Ping())
+        failure = self._silence() or (call.fatal(self.deadlines, not self.ready) if call else None)
+        if failure and self.failure is None:
+            self.end(failure)
 
     def _silence(self) -> WorkerError | None:
         for worker in self.workers:

@@ -19,6 +19,7 @@ from splitreel.benchmarks.launch import run_benchmark
 from splitreel.cli import bench
 from splitreel.cli.main import main
 from splitreel.workers.caller.model_handle import ModelHandle
+from support.comfy_server import lend_packages
 
 
 @pytest.fixture(scope="module")
@@ -88,18 +89,17 @@ def test_gpu_check_has_a_part_for_every_gpu_test():
 
 
 def with_dependencies(*names):
-    """The installed distributions that `pip install` brings for these names."""
-    found, pending, seen = {}, [Requirement(name) for name in names], set()
+    """The names of all that `pip install` brings for these."""
+    pending, seen = [Requirement(name) for name in names], set()
     while pending:
         wanted = pending.pop()
-        if str(wanted) in seen:
+        if wanted in seen:
             continue
-        seen.add(str(wanted))
-        distribution = found[wanted.name] = metadata.distribution(wanted.name)
-        for needed in map(Requirement, distribution.requires or ()):
+        seen.add(wanted)
+        for needed in map(Requirement, metadata.requires(wanted.name) or ()):
             if not needed.marker or any(needed.marker.evaluate({"extra": extra}) for extra in ("", *wanted.extras)):
                 pending.append(needed)
-    return found.values()
+    return {each.name for each in seen}
 
 
 @pytest.mark.skipif(os.name == "nt", reason="symbolic links need privileges on Windows")
@@ -107,10 +107,7 @@ def test_gpu_check_needs_only_torch_safetensors_and_pytest(tmp_path):
     root = tmp_path / "bare"
     venv.create(root, symlinks=True)
     site = Path(sysconfig.get_path("purelib", vars={"base": root}))
-    distributions = with_dependencies("torch", "safetensors", "pytest")
-    entries = {file.parts[0]: each.locate_file(file.parts[0]) for each in distributions for file in each.files}
-    for name in entries.keys() - {"..", "__pycache__"}:
-        (site / name).symlink_to(entries[name])
+    lend_packages(site, with_dependencies("torch", "safetensors", "pytest"))
     command = [root / "bin/python", gpu_check.__file__, "--report", tmp_path / "report.md", "core", "pipelines"]
     environment = {name: value for name, value in os.environ.items() if not name.startswith(("PYTHON", "PYTEST"))}
     done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600)

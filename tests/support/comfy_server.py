@@ -144,12 +144,14 @@ class ComfyServer:
                 time.sleep(0.2)
 
 
-def lend_packages(folder):
-    """Link our requirements into `folder`, so that ComfyUI's own environment is left as it is."""
-    for name in LENT:
+def lend_packages(folder, names=LENT):
+    """Link installed packages into `folder`: by default our requirements, to leave ComfyUI's environment alone."""
+    tops = {}  # packages can share a folder, as NVIDIA's do
+    for name in names:
         try:
             distribution = importlib.metadata.distribution(name)
         except importlib.metadata.PackageNotFoundError:
             continue
-        for top in {file.parts[0] for file in distribution.files} - {"..", "__pycache__"}:
-            (folder / top).symlink_to(distribution.locate_file(top))
+        tops |= {file.parts[0]: distribution.locate_file(file.parts[0]) for file in distribution.files}
+    for top in tops.keys() - {"..", "__pycache__"}:
+        (folder / top).symlink_to(tops[top])

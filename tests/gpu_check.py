@@ -91,11 +91,14 @@ def main():
 def lend_modules(folder):
     """The environment for the parts, in which this checkout, psutil and blake3 can be imported."""
     (folder / "splitreel.py").write_text(LOADER.format(path=str(ROOT / "__init__.py")), encoding="utf-8")
-    if importlib.util.find_spec("psutil") is None:
-        shutil.copy(ROOT / "tests/support/psutil_stand_in.py", folder / "psutil.py")
-    if importlib.util.find_spec("blake3") is None:  # any hash serves for the fingerprints of files
-        (folder / "blake3.py").write_text("from hashlib import shake_128 as blake3\n", encoding="utf-8")
-    sys.path.insert(0, str(folder))
+    # Each Python looks for stand-ins last, since ComfyUI's may have the packages that this one lacks.
+    stand_ins = folder / "stand_ins"
+    stand_ins.mkdir()
+    shutil.copy(ROOT / "tests/support/psutil_stand_in.py", stand_ins / "psutil.py")
+    any_hash = "from hashlib import shake_128 as blake3\n"  # serves for the fingerprints of files
+    (stand_ins / "blake3.py").write_text(any_hash, encoding="utf-8")
+    (folder / "sitecustomize.py").write_text(f"import sys\nsys.path.append({str(stand_ins)!r})\n", encoding="utf-8")
+    sys.path[:] = [str(folder), *sys.path, str(stand_ins)]
     importlib.invalidate_caches()
     paths = os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))
     return os.environ | {"PYTHONPATH": paths, "HF_HUB_OFFLINE": "1"}

@@ -3,12 +3,15 @@
 import json
 import os
 import subprocess
+import sys
 import sysconfig
 import venv
 from importlib import metadata
 from pathlib import Path
 
+import blake3
 import gpu_check
+import psutil
 import pytest
 import torch
 from packaging.requirements import Requirement
@@ -113,3 +116,15 @@ def test_gpu_check_needs_only_torch_safetensors_and_pytest(tmp_path):
     done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stdout + done.stderr
     assert "core: passed" in done.stdout and "pipelines: left out: needs diffusers" in done.stdout
+
+
+def test_gpu_checks_stand_ins_give_way_to_the_real_packages(tmp_path, monkeypatch):
+    """ComfyUI's own Python has them even where the one that runs the check does not."""
+    with monkeypatch.context() as bare:
+        bare.setattr(sys, "path", [])
+        bare.delitem(sys.modules, "blake3")
+        bare.delitem(sys.modules, "psutil")
+        environment = gpu_check.lend_modules(tmp_path)
+    program = "import blake3, psutil; print(blake3.__file__, psutil.__file__, sep='\\n')"
+    files = subprocess.check_output([sys.executable, "-c", program], env=environment, text=True, timeout=60)
+    assert files.splitlines() == [blake3.__file__, psutil.__file__]

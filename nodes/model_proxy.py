@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import logging
 import uuid
 import weakref
 from collections.abc import Iterator
@@ -25,6 +26,8 @@ from .culprits import Cause
 from .fallback import Fallback
 from .model_link import ModelLink, network_of
 from .sources import find_gguf_source, find_source
+
+logger = logging.getLogger("splitreel")
 
 _LINK_METHODS = {"__call__": "call", "forward": "forward", "preprocess_text_embeds": "read_text"}
 # By network and id. Some packs' patches refer to the proxy only weakly, and last as long as the network.
@@ -129,6 +132,15 @@ class RemotePatcher(comfy.model_patcher.ModelPatcher):
         if name.startswith(NETWORK_PREFIX) and name not in self.object_patches:
             return self.link.stock_patcher(self).get_model_object(name)
         return super().get_model_object(name)
+
+    def deepclone_multigpu(self, *args: Any, **kwargs: Any) -> Any:
+        """ComfyUI's multi-GPU nodes ask for a copy on another device, but the launcher has chosen the devices."""
+        logger.info("Splitreel: the launcher chooses this model's devices, so a multi-GPU node after it does nothing.")
+        return self.clone()
+
+    def set_additional_models(self, key: str, models: list[Any]) -> None:
+        if key != "multigpu":
+            super().set_additional_models(key, models)
 
     def inject_model(self) -> None:
         """Injections act on the network, so they are for the stock patcher that runs it unsplit."""

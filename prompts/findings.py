@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from .flow import Flow
-from .knowledge import LAUNCHER, SOCKETS, UNSPLIT_NODES, class_of
+from .knowledge import LAUNCHER, SOCKETS, UNSPLIT_BEFORE_LAUNCHER, UNSPLIT_NODES, class_of
 from .reading import Prompt, links_into, title_of
 
 # The first two are for information. With any of the others, some supported work does not go through a launcher.
@@ -42,8 +42,10 @@ def check(prompt: Prompt) -> list[Finding]:
         text = f"{named(user)} runs on one device: {named(output[0])} gives its pack's own type of model"
         findings.append(Finding("unsplit", user, f"{text}, which the launcher cannot take. Use ComfyUI's Wan nodes."))
     samplers = [use.user for use in flow.uses("model")]
-    for node_id, _ in sorted(flow.paths(samplers, "model", True) | flow.paths(samplers, "conditioning", True)):
-        if reason := UNSPLIT_NODES.get(class_of(prompt[node_id])):
+    after_launcher = flow.paths(samplers, "model", past_launchers=False)
+    for link in sorted(flow.paths(samplers, "model", True) | flow.paths(samplers, "conditioning", True)):
+        node_id, reasons = link[0], UNSPLIT_NODES if link in after_launcher else UNSPLIT_NODES | UNSPLIT_BEFORE_LAUNCHER
+        if reason := reasons.get(class_of(prompt[node_id])):
             text = f"Sampling behind {named(node_id)} runs on one device, because {reason}."
             findings.append(Finding("unsplit", node_id, text))
     for node_id in unknown_nodes(flow):

@@ -40,8 +40,9 @@ UNSPLIT_NODES = {
     "WanAnimate2ToVideo": _OWN_ATTENTION,
     "ARVideoI2V": _OWN_ATTENTION,
     "WanInfiniteTalkToVideo": "it puts its own code into every block",
-    "MultiGPU_WorkUnits": "it divides the work itself",
 }
+# Likewise, but only before the launcher.
+UNSPLIT_BEFORE_LAUNCHER = {"MultiGPU_WorkUnits": "it divides the work itself"}
 
 
 def class_of(node: Node) -> str:

@@ -86,6 +86,19 @@ def test_all_findings_come_at_once():
     assert verdicts(graph.prompt) == ["broken", "unlaunched", "unsplit"]
 
 
+@pytest.mark.parametrize("is_before", [True, False])
+def test_comfyuis_own_guidance_split_keeps_only_a_later_launcher_from_splitting(is_before):
+    graph = LtxGraph("2.5")
+    if is_before:
+        graph.model = graph.MultiGPU_WorkUnits(model=graph.model, max_gpus=2)
+    launcher = graph.SplitreelLauncher(model=graph.model, vae=graph.vae)
+    graph.model, graph.vae = launcher[0], launcher[1]
+    if not is_before:
+        graph.model = graph.MultiGPU_WorkUnits(model=graph.model, max_gpus=2)
+    graphs.finish(graph)
+    assert verdicts(graph.prompt) == ["launched"] + ["unsplit"] * is_before
+
+
 def test_a_chain_of_two_thousand_nodes_converts():
     graph = LtxGraph("2.5")
     for _ in range(2000):

@@ -10,9 +10,11 @@ from unittest import mock
 
 import comfy.hooks
 import comfy.ldm.lightricks.model
+import comfy.model_management
 import comfy.sd
 import comfy.utils
 import folder_paths
+import nodes
 import torch
 from comfy.ldm.modules import attention
 from comfy.patcher_extension import CallbacksMP, PatcherInjection, WrappersMP
@@ -357,6 +359,13 @@ def with_lora_hook(a):
     """Conditioning `a` with the tiny LoRA as a hook."""
     lora = comfy.utils.load_torch_file(folder_paths.get_full_path("loras", file_name("lora")))
     return comfy.hooks.set_hooks_for_conditioning(a, comfy.hooks.create_hook_lora(lora, 0.8, 0.0))
+
+
+def split_guidance(a):
+    """ComfyUI's MultiGPU CFG Split, on a machine with a second device."""
+    devices = [a.load_device, torch.device("cpu", 1)]
+    with replaced(comfy.model_management, "get_all_torch_devices", lambda **_: devices):
+        return nodes.NODE_CLASS_MAPPINGS["MultiGPU_WorkUnits"].execute(a, max_gpus=2).args[0]
 
 
 def change_vae(a, how, nonce):

@@ -155,6 +155,14 @@ def test_skip_layer_guidance_runs_split(comfy):
         assert error(comfy, "launched", "stock") <= 1e-4 and calls and not notices
 
 
+def test_comfyuis_own_guidance_split_leaves_the_work_to_a_launcher_before_it(comfy):
+    sampled(comfy, None, "stock")
+    notices, calls = sampled(
+        comfy, SPLIT, "launched", after=lambda graph: graph.make("stock.stand_ins:split_guidance", graph.model)
+    )
+    assert error(comfy, "launched", "stock") <= 1e-4 and calls and not notices
+
+
 def test_a_merge_of_two_files_runs_split_and_sends_no_weight(comfy):
     def merged(graph):
         other = graph.UNETLoader(unet_name=file_name("2.5-other"), weight_dtype="fp8_e4m3fn")

@@ -1,4 +1,7 @@
-"""How the model files stood when ComfyUI loaded them. It keeps what it has loaded, whatever then becomes of a file."""
+"""How the model files, and each model's settings, stood when ComfyUI loaded them.
+
+ComfyUI keeps what it has loaded, whatever then becomes of a file and whatever a node then sets on the model.
+"""
 
 from __future__ import annotations
 
@@ -11,12 +14,15 @@ from typing import Any
 import comfy.model_patcher
 import folder_paths
 from comfy_execution.utils import get_executing_context
+from torch import nn
 
+from ..models.comfyui.likeness import Settings, settings_of
 from ..parallel.files import RELOAD, Stamps, first_changed, stamp
 from .culprits import Cause, Node, running_prompt
 
 _FOLDERS = ("checkpoints", "diffusion_models", "unet_gguf", "vae")
 _stamps: weakref.WeakKeyDictionary[Any, Stamps] = weakref.WeakKeyDictionary()  # by the module inside a patcher
+_settings: weakref.WeakKeyDictionary[Any, Settings] = weakref.WeakKeyDictionary()  # by the network or the VAE
 
 
 def watch_loaders() -> None:
@@ -29,12 +35,20 @@ def watch_loaders() -> None:
         if patcher.model not in _stamps and (context := get_executing_context()):
             loader = running_prompt().nodes.get(context.node_id, {"inputs": {}})
             _stamps[patcher.model] = {path: stamp(path) for path in files_named([loader], _FOLDERS)}
+            module = getattr(patcher.model, "diffusion_model", patcher.model)
+            if isinstance(module, nn.Module) and not hasattr(patcher.model, "splitreel_link"):
+                _settings[module] = settings_of(module)
 
     comfy.model_patcher.ModelPatcher.__init__ = build_and_stamp
 
 
 def stamps_when_loaded(patcher: Any) -> Stamps:
     return _stamps.get(patcher.model, {})
+
+
+def settings_when_loaded(module: nn.Module) -> Settings:
+    """Its present ones, if no node has loaded it."""
+    return _settings.get(module) or settings_of(module)
 
 
 def changed_files(stamps: Stamps) -> Iterator[Cause]:

@@ -111,6 +111,7 @@ class ModelLink:
             *causes.in_options(self.network, options),
             *causes.in_layer_attention(self.network, options),
             *self.source.changed_weights(self.stock, self.network),
+            *self.source.changed_settings(self.stock),
         ]
         if self._gguf_pack and not self._finder.can_send_code:
             found.append(Cause("a GGUF model", fix=ONE_HOST_ONLY, loader_of="model"))
@@ -217,6 +218,7 @@ class ModelLink:
         options, room = arguments.get("transformer_options") or {}, partial(self._room_for, args, kwargs)
         found = self._finder.find(self._patcher_in_use(), options)
         in_call = [*found.causes, *causes.in_options(self.network, options), *causes.in_inputs(arguments)]
+        in_call += self.source.changed_settings(self.stock)
         if self.runs_split(in_call, room):
             try:
                 return self._on_workers(arguments, options, found.patches)

@@ -17,12 +17,13 @@ import torch
 from torch import nn
 
 from ..models.comfyui import gguf_files, loaders
-from ..models.comfyui.likeness import WeightSamples, first_other_setting
-from ..parallel.files import stamps_in
+from ..models.comfyui.likeness import SettingsWatch, WeightSamples, first_other_setting
+from ..models.guard import Change
+from ..parallel.files import RELOAD, stamps_in
 from ..parallel.weights.checkpoint import map_safetensors
-from .causes import NETWORK_PREFIX
+from .causes import NETWORK_PREFIX, lasting
 from .culprits import Cause, running_prompt, upstream_of
-from .loaded_files import changed_files, files_named, stamps_when_loaded
+from .loaded_files import changed_files, files_named, settings_when_loaded, stamps_when_loaded
 
 logger = logging.getLogger("splitreel")
 
@@ -39,6 +40,7 @@ class Source:
     origin: loaders.Origin
     call: loaders.LoaderCall | None  # None for a GGUF file
     samples: WeightSamples
+    settings: SettingsWatch
     prefix: str  # of the module's weights in the patcher
 
     def changed_weights(self, patcher: Any, module: nn.Module) -> Iterator[Cause]:
@@ -50,6 +52,13 @@ class Source:
             what = f"the weight {name}, which differs from the one in {self.origin['file']['name']}"
             yield Cause(what, fix="Remove the node that edits it, or, if the file has changed, load it again")
 
+    def changed_settings(self, patcher: Any, within: str = "") -> Iterator[Cause]:
+        """Those whose paths start with `within`."""
+        paths = (path for path in self.settings.changed() if path.startswith(within))
+        changes = (Change(f"the setting {path}", self.prefix + path, None) for path in paths)
+        for change in lasting(changes, patcher.object_patches_backup):
+            yield Cause(f"{change.what}, which a node has changed", fix=f"Remove that node. {RELOAD}")
+
 
 def find_source(
     patcher: Any, module: Any, dtype: torch.dtype, input_name: str, launcher_id: str | None
@@ -58,11 +67,12 @@ def find_source(
     prefix = NETWORK_PREFIX if input_name == "model" else ""
     if changed := next(changed_files(stamps_when_loaded(patcher)), None):
         return changed
+    settings = SettingsWatch(module, settings_when_loaded(module))
 
     def source_of(call: loaders.LoaderCall) -> Source:
         path = Path(call[1][0])
         stored = map_safetensors(path) if _is_safetensors(path) else {}
-        return Source(loaders.describe(call, dtype), call, WeightSamples(stored, module), prefix)
+        return Source(loaders.describe(call, dtype), call, WeightSamples(stored, module), settings, prefix)
 
     if recorded := loaders.recorded_call(patcher):
         try:
@@ -86,9 +96,11 @@ def find_gguf_source(patcher: Any, network: Any, launcher_id: str | None) -> Sou
     """For a network whose layers are ComfyUI-GGUF's."""
     if changed := next(changed_files(stamps_when_loaded(patcher)), None):
         return changed
+    settings = SettingsWatch(network, settings_when_loaded(network))
     for path in files_named(upstream_of(launcher_id, "model"), ["unet_gguf"]):
         stored = {name: tensor.data for name, tensor in gguf_files.map_file(path).items()}
-        source = Source(gguf_files.describe(path, patcher.model), None, WeightSamples(stored, network), NETWORK_PREFIX)
+        samples = WeightSamples(stored, network)
+        source = Source(gguf_files.describe(path, patcher.model), None, samples, settings, NETWORK_PREFIX)
         if not source.samples.lacking and not any(source.changed_weights(patcher, network)):
             return source
     return Cause("a model that no single GGUF file holds", fix="Load it with Unet Loader (GGUF)", loader_of="model")

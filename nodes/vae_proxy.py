@@ -124,6 +124,8 @@ class LaunchedVAE(comfy.sd.VAE):
             *in_changes(change for change in replaced_methods(model, "model") if ".decode" in change.path),
             *in_changes(self.watch.changes(), patcher.object_patches_backup),
             *self.source.changed_weights(patcher, model),
+            # What an LTX VAE does around its decoder, such as adding noise, it does in this process.
+            *self.source.changed_settings(patcher, "" if is_wan(model) else "decoder."),
         ]
         if found:
             self.fallback.report("Decoding", found)

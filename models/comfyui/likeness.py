@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from copy import copy
 from itertools import chain
 
 import torch
@@ -15,6 +16,8 @@ _PREFIXES = ("", "model.diffusion_model.", "diffusion_model.", "model.", "vae.",
 _RUN_LENGTH = 32
 # What ComfyUI sets on layers as it moves them between devices.
 _BOOKKEEPING = ("_", "comfy_", "prev_comfy_", "seed_key", "training", "model_", "lowvram_", "current_")
+
+Settings = dict[str, object]  # plain attributes of a module and its layers, such as a padding mode, by path
 
 
 class WeightSamples:
@@ -55,16 +58,44 @@ def looks_like(live: torch.Tensor, stored: torch.Tensor) -> bool:
     return is_plain and _equal(_sample(live), _sample(stored))
 
 
+class SettingsWatch:
+    """Whether `module` still has these settings. Quick enough for every call: a wrapper may change one for a step."""
+
+    def __init__(self, module: nn.Module, settings: Settings) -> None:
+        layers = dict(module.named_modules())
+        places = {path: path.rpartition(".") for path in settings}
+        self._entries = [
+            (path, vars(layers[layer]), name, settings[path])
+            for path, (layer, _, name) in places.items()
+            if layer in layers
+        ]
+
+    def changed(self) -> Iterator[str]:
+        for path, attributes, name, expected in self._entries:
+            value = attributes.get(name)
+            if value is not expected and not (_is_plain(value) and value == expected):
+                yield path
+
+
+def settings_of(module: nn.Module) -> Settings:
+    return {
+        f"{path}.{name}".lstrip("."): copy(value)
+        for path, layer in module.named_modules()
+        for name, value in vars(layer).items()
+        if not name.startswith(_BOOKKEEPING) and _is_plain(value)
+    }
+
+
 def first_other_setting(module: nn.Module, reference: nn.Module) -> str | None:
-    """The path of a layer or a plain attribute in which two modules differ, such as a padding mode."""
+    """The path of a layer or a setting in which two modules differ."""
     ours, theirs = dict(module.named_modules()), dict(reference.named_modules())
     for path in sorted(ours.keys() | theirs.keys()):
         if type(ours.get(path)).__qualname__ != type(theirs.get(path)).__qualname__:
             return path or type(module).__name__
-        for name, value in vars(ours[path]).items():
-            is_setting = _is_plain(value) and not name.startswith(_BOOKKEEPING)
-            if is_setting and vars(theirs[path]).get(name, value) != value:
-                return f"{path}.{name}".lstrip(".")
+    for path, value in settings_of(module).items():
+        layer, _, name = path.rpartition(".")
+        if vars(theirs[layer]).get(name, value) != value:
+            return path
     return None
 
 

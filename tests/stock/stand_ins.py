@@ -314,6 +314,23 @@ def edited_weight(model, network):
 
 
 @_register
+def setting(model, network):
+    _undo.enter_context(replaced(network, "timestep_scale_multiplier", 500.0))
+
+
+@_register
+def setting_on_late_steps(model, network):
+    norm = network.norm_out
+
+    def wrapper(executor, x, timestep, *args, **kwargs):
+        is_late = (timestep[0] if isinstance(timestep, (tuple, list)) else timestep).max() < 0.99
+        with replaced(norm, "eps", 10.0) if is_late else ExitStack():
+            return executor(x, timestep, *args, **kwargs)
+
+    model.add_wrapper_with_key(WrappersMP.DIFFUSION_MODEL, "late", wrapper)
+
+
+@_register
 def block_patch(model, network):
     model.set_model_patch_replace(lambda inputs, _: inputs, "dit", "double_block", 0)
 
@@ -376,6 +393,8 @@ def change_vae(a, how, nonce):
         weight = decoder.conv_in.conv.weight
         _undo.callback(weight.neg_)
         weight.neg_()
+    elif how == "setting":
+        _undo.enter_context(replaced(decoder.conv_in.conv, "padding_mode", "circular"))
     elif how == "own_decode":
         decode = a.decode
         _undo.enter_context(replaced(a, "decode", lambda samples: 1 - decode(samples)))

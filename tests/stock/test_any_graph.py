@@ -48,6 +48,8 @@ UNSPLIT_CHANGES = {
     "module_function": "a replaced comfy.ldm.lightricks.model.get_timestep_embedding",
     "hook": "a hook on diffusion_model.proj_out",
     "edited_weight": "the weight proj_out.weight, which differs",
+    "setting": "the setting timestep_scale_multiplier",
+    "setting_on_late_steps": "the setting norm_out.eps",
     "attention_override": "attention override",
     "injection": 'the injection "theirs"',
     "weight_function": "the weight patch on diffusion_model.proj_out",
@@ -230,6 +232,7 @@ def test_a_launched_model_saves_the_same_file(comfy):
     [
         ("hook", "a hook on decoder.conv_in"),
         ("edited_weight", "the weight decoder.conv_in.conv.weight"),
+        ("setting", "the setting decoder.conv_in.conv.padding_mode"),
         ("own_decode", "a replaced vae.decode"),
         ("other_dtype", None),
     ],

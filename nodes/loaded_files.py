@@ -16,7 +16,7 @@ import folder_paths
 from comfy_execution.utils import get_executing_context
 from torch import nn
 
-from ..models.comfyui.likeness import Settings, settings_of
+from ..models.comfyui.likeness import Settings, SettingsWatch, settings_of
 from ..parallel.files import RELOAD, Stamps, first_changed, stamp
 from .culprits import Cause, Node, running_prompt
 
@@ -46,9 +46,9 @@ def stamps_when_loaded(patcher: Any) -> Stamps:
     return _stamps.get(patcher.model, {})
 
 
-def settings_when_loaded(module: nn.Module) -> Settings:
-    """Its present ones, if no node has loaded it."""
-    return _settings.get(module) or settings_of(module)
+def watch_settings(module: nn.Module) -> SettingsWatch:
+    """For changes since a node loaded it, or from now on if none has."""
+    return SettingsWatch(module, _settings.get(module) or settings_of(module))
 
 
 def changed_files(stamps: Stamps) -> Iterator[Cause]:

@@ -23,7 +23,7 @@ from ..parallel.files import RELOAD, stamps_in
 from ..parallel.weights.checkpoint import map_safetensors
 from .causes import NETWORK_PREFIX, lasting
 from .culprits import Cause, running_prompt, upstream_of
-from .loaded_files import changed_files, files_named, settings_when_loaded, stamps_when_loaded
+from .loaded_files import changed_files, files_named, stamps_when_loaded, watch_settings
 
 logger = logging.getLogger("splitreel")
 
@@ -67,7 +67,7 @@ def find_source(
     prefix = NETWORK_PREFIX if input_name == "model" else ""
     if changed := next(changed_files(stamps_when_loaded(patcher)), None):
         return changed
-    settings = SettingsWatch(module, settings_when_loaded(module))
+    settings = watch_settings(module)
 
     def source_of(call: loaders.LoaderCall) -> Source:
         path = Path(call[1][0])
@@ -96,7 +96,7 @@ def find_gguf_source(patcher: Any, network: Any, launcher_id: str | None) -> Sou
     """For a network whose layers are ComfyUI-GGUF's."""
     if changed := next(changed_files(stamps_when_loaded(patcher)), None):
         return changed
-    settings = SettingsWatch(network, settings_when_loaded(network))
+    settings = watch_settings(network)
     for path in files_named(upstream_of(launcher_id, "model"), ["unet_gguf"]):
         stored = {name: tensor.data for name, tensor in gguf_files.map_file(path).items()}
         samples = WeightSamples(stored, network)

@@ -43,8 +43,10 @@ def check(prompt: Prompt) -> list[Finding]:
         findings.append(Finding("unsplit", user, f"{text}, which the launcher cannot take. Use ComfyUI's Wan nodes."))
     samplers = [use.user for use in flow.uses("model")]
     after_launcher = flow.paths(samplers, "model", past_launchers=False)
+    reasons_before = UNSPLIT_NODES | UNSPLIT_BEFORE_LAUNCHER
     for link in sorted(flow.paths(samplers, "model", True) | flow.paths(samplers, "conditioning", True)):
-        node_id, reasons = link[0], UNSPLIT_NODES if link in after_launcher else UNSPLIT_NODES | UNSPLIT_BEFORE_LAUNCHER
+        node_id = link[0]
+        reasons = UNSPLIT_NODES if link in after_launcher else reasons_before
         if reason := reasons.get(class_of(prompt[node_id])):
             text = f"Sampling behind {named(node_id)} runs on one device, because {reason}."
             findings.append(Finding("unsplit", node_id, text))

@@ -17,7 +17,7 @@ _RUN_LENGTH = 32
 # What ComfyUI sets on layers as it moves them between devices.
 _BOOKKEEPING = ("_", "comfy_", "prev_comfy_", "seed_key", "training", "model_", "lowvram_", "current_")
 
-Settings = dict[str, object]  # plain attributes of a module and its layers, such as a padding mode, by path
+Settings = dict[tuple[str, str], object]  # plain attributes, such as a padding mode, by their layer's path and name
 
 
 class WeightSamples:
@@ -63,23 +63,20 @@ class SettingsWatch:
 
     def __init__(self, module: nn.Module, settings: Settings) -> None:
         layers = dict(module.named_modules())
-        places = {path: path.rpartition(".") for path in settings}
         self._entries = [
-            (path, vars(layers[layer]), name, settings[path])
-            for path, (layer, _, name) in places.items()
-            if layer in layers
+            (path, vars(layers[path]), name, value) for (path, name), value in settings.items() if path in layers
         ]
 
     def changed(self) -> Iterator[str]:
         for path, attributes, name, expected in self._entries:
             value = attributes.get(name)
             if value is not expected and not (_is_plain(value) and value == expected):
-                yield path
+                yield f"{path}.{name}".lstrip(".")
 
 
 def settings_of(module: nn.Module) -> Settings:
     return {
-        f"{path}.{name}".lstrip("."): copy(value)
+        (path, name): copy(value)
         for path, layer in module.named_modules()
         for name, value in vars(layer).items()
         if not name.startswith(_BOOKKEEPING) and _is_plain(value)
@@ -92,10 +89,9 @@ def first_other_setting(module: nn.Module, reference: nn.Module) -> str | None:
     for path in sorted(ours.keys() | theirs.keys()):
         if type(ours.get(path)).__qualname__ != type(theirs.get(path)).__qualname__:
             return path or type(module).__name__
-    for path, value in settings_of(module).items():
-        layer, _, name = path.rpartition(".")
-        if vars(theirs[layer]).get(name, value) != value:
-            return path
+    for (path, name), value in settings_of(module).items():
+        if vars(theirs[path]).get(name, value) != value:
+            return f"{path}.{name}".lstrip(".")
     return None
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..models.comfyui import host
+from ..comfyui.shared import installation
 from ..workers.caller.config import ParallelConfig
 from .decode import Case, Launched, compare, conv_blocks, diffusion_stages, on_gpu
 from .harness import Row, Settings
@@ -24,14 +24,14 @@ _GPU_TILES = _CPU_TILES | {"tile_x": 16, "tile_y": 16, "overlap": 2}
 
 
 def run(settings: Settings) -> list[Row]:
-    installation = host.find_installation()
-    assert installation is not None
-    host.start(installation.root, settings.device, {})
+    found = installation.find_installation()
+    assert found is not None
+    installation.start(found.root, settings.device, {})
     return [row for case in _CASES if settings.wants(case.name(settings, _HOST)) for row in _race(settings, case)]
 
 
 def _race(settings: Settings, case: Case) -> list[Row]:
-    from ..nodes.vae_proxy import launch_vae
+    from ..comfyui.caller.vae_proxy import launch_vae
     from . import ltx_files
 
     if case.diffusion:

@@ -32,8 +32,8 @@ class Subject:
 def in_comfyui(size: str) -> Subject:
     from comfy.ldm.modules.attention import attention_pytorch
 
-    from ..models.comfyui import ltx_tiny
-    from ..models.comfyui.ltx import Ltx
+    from ..comfyui.families.ltx import tiny as ltx_tiny
+    from ..comfyui.families.ltx.transformer import Ltx
 
     changes = ltx_tiny.FULL_SIZE | {"num_layers": 1, "connector_num_layers": 1}
     model = Ltx(ltx_tiny.empty_transformer("2.5", torch.bfloat16, "meta", **changes).requires_grad_(False))

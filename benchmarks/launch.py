@@ -12,7 +12,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from ..models.comfyui.host import find_installation
+from ..comfyui.shared.installation import find_installation
 from .harness import Row, Settings
 from .projection import Projection
 

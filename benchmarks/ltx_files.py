@@ -15,7 +15,7 @@ from comfy.ldm.lightricks.vae.causal_video_autoencoder import VideoVAE
 from comfy.ldm.lightricks.vae.na_diffusion_decoder import LTX_24_VAE_CONFIG, CausalDiffusionVAE
 from safetensors.torch import save_file
 
-from ..models.comfyui import ltx_tiny
+from ..comfyui.families.ltx import tiny as ltx_tiny
 
 PREFIX = "model.diffusion_model."
 Tensors = dict[str, torch.Tensor]

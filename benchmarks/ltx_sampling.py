@@ -11,7 +11,7 @@ import comfy.samplers
 import comfy.sd
 import torch
 
-from ..models.comfyui import ltx_tiny
+from ..comfyui.families.ltx import tiny as ltx_tiny
 from . import ltx_files
 
 _SECOND_STAGE_SIGMA = 0.85

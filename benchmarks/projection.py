@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from ..models.comfyui import host
+from ..comfyui.shared import installation
 from ..models.planning import plan_call
 from ..parallel.group import Group
 from ..parallel.layout import Layout, Mesh
@@ -42,8 +42,8 @@ class Projection:
 
 def run(settings: Settings) -> list[Projection]:
     """With ComfyUI's model where there is one, and otherwise with diffusers'."""
-    if installation := host.find_installation():
-        host.start(installation.root, torch.device("cpu"), {})
+    if found := installation.find_installation():
+        installation.start(found.root, torch.device("cpu"), {})
     rows = []
     for size in SIZES:
         model = f"LTX-2.5 in int8 at {size}"

@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from ..models.comfyui import host
+from ..comfyui.shared import installation
 from ..parallel import memory
 from ..workers.caller import executors
 from .harness import Contender, Row, Settings, one_after_another
@@ -35,9 +35,11 @@ _ON_CPU = _Job((64, 64, 1), (1, 1), 8)
 
 
 def run(settings: Settings) -> list[Row]:
-    installation = host.find_installation()
-    assert installation is not None
-    host.start(installation.root, settings.device, {"use_pytorch_cross_attention": True, "disable_pinned_memory": True})
+    found = installation.find_installation()
+    assert found is not None
+    installation.start(
+        found.root, settings.device, {"use_pytorch_cross_attention": True, "disable_pinned_memory": True}
+    )
     from .released_files import write_transformer
 
     changes = {"num_layers": 1, "connector_num_layers": 1} if settings.tiny else {}
@@ -68,7 +70,7 @@ def _is_filled_on_cpu(name: str) -> bool:
 def _compare(settings: Settings, name: str, path: Path, job: _Job) -> list[Row]:
     import comfy.model_management
 
-    from ..nodes.model_proxy import launch_model
+    from ..comfyui.caller.model_proxy import launch_model
 
     def release() -> None:
         comfy.model_management.unload_all_models()
@@ -101,7 +103,7 @@ def _load(path: Path) -> Any:
     """Mapped, as under ComfyUI's dynamic VRAM, which only its own main.py can set up."""
     import comfy.sd
 
-    from ..models.comfyui.loaders import mapping_model
+    from ..comfyui.shared.loaders import mapping_model
 
     with mapping_model():
         model = comfy.sd.load_diffusion_model(str(path), {"dtype": torch.bfloat16})

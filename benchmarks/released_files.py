@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from ..models.comfyui import ltx_tiny
+from ..comfyui.families.ltx import tiny as ltx_tiny
 from .synthetic import write_checkpoint
 
 _PREFIX = "model.diffusion_model."

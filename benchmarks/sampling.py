@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from functools import partial
 
-from ..models.comfyui import host
+from ..comfyui.shared import installation
 from .harness import Contender, Row, Settings, race
 
 # Name, size, CFG, steps, and the layouts to try beside auto. A size's tokens are width/32 x height/32 x (frames+7)/8.
@@ -19,12 +19,12 @@ _GPU_BLOCKS = 4
 
 
 def run(settings: Settings) -> list[Row]:
-    installation = host.find_installation()
-    assert installation is not None
+    found = installation.find_installation()
+    assert found is not None
     # On a CPU, ComfyUI's default attention is far slower than torch's, which would flatter the workers.
-    host.start(installation.root, settings.device, {"use_pytorch_cross_attention": True})
-    from ..models.comfyui import ltx_tiny
-    from ..nodes.model_proxy import launch_model
+    installation.start(found.root, settings.device, {"use_pytorch_cross_attention": True})
+    from ..comfyui.caller.model_proxy import launch_model
+    from ..comfyui.families.ltx import tiny as ltx_tiny
     from . import ltx_sampling
 
     changes = ltx_tiny.FULL_SIZE | {"num_layers": _GPU_BLOCKS, "connector_num_layers": 1}

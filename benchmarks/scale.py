@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from ..models.comfyui import host
+from ..comfyui.shared import installation
 from .decode import conv_blocks
 from .harness import Contender, Row, Settings, race
 
@@ -46,12 +46,12 @@ _TINY = _Job(((64, 64, 9), (128, 64, 9)), 8, 4)
 
 
 def run(settings: Settings) -> list[Row]:
-    installation = host.find_installation()
-    assert installation is not None
-    host.start(installation.root, settings.device, {"use_pytorch_cross_attention": True})
-    from ..models.comfyui import ltx_tiny
-    from ..nodes.model_proxy import launch_model
-    from ..nodes.vae_proxy import launch_vae
+    found = installation.find_installation()
+    assert found is not None
+    installation.start(found.root, settings.device, {"use_pytorch_cross_attention": True})
+    from ..comfyui.caller.model_proxy import launch_model
+    from ..comfyui.caller.vae_proxy import launch_vae
+    from ..comfyui.families.ltx import tiny as ltx_tiny
     from . import ltx_files, ltx_sampling
 
     on_gpu = settings.device.type == "cuda"

@@ -12,22 +12,22 @@ from typing import Any
 
 import torch
 
-from ..models.comfyui import host
+from ..comfyui.shared import installation
 from .harness import Contender, Row, Settings, race
 
 _BLOCKS = 2
 
 
 def run(settings: Settings) -> list[Row]:
-    installation = host.find_installation()
-    assert installation is not None
-    host.start(installation.root, settings.device, {"use_pytorch_cross_attention": True})
+    found = installation.find_installation()
+    assert found is not None
+    installation.start(found.root, settings.device, {"use_pytorch_cross_attention": True})
     import comfy.sample
     import comfy.samplers
     import comfy.sd
 
-    from ..nodes.model_proxy import launch_model
-    from ..nodes.vae_proxy import launch_vae
+    from ..comfyui.caller.model_proxy import launch_model
+    from ..comfyui.caller.vae_proxy import launch_vae
     from . import ltx_files, wan_files
 
     side = 1 if settings.device.type == "cuda" else 2

@@ -15,7 +15,7 @@ from tqdm import tqdm
 from ..benchmarks import projection, report
 from ..benchmarks.harness import Row, Settings
 from ..benchmarks.launch import BENCHMARKS, run_benchmark, run_projection
-from ..models.comfyui.host import find_installation
+from ..comfyui.shared.installation import find_installation
 
 _NAMES = (*BENCHMARKS, "projection")
 _ONLY_BY_NAME = "released"  # it writes a checkpoint of 42 GB

@@ -18,7 +18,7 @@ import torch
 from packaging.version import Version
 
 from .. import __version__
-from ..models.comfyui.host import find_installation
+from ..comfyui.shared.installation import find_installation
 from ..parallel.links import STAGED
 from ..parallel.memory import gigabytes
 from ..workers.caller import executors

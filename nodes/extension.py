@@ -5,14 +5,15 @@ from __future__ import annotations
 from comfy_api.latest import ComfyExtension, io
 from server import PromptServer
 
-from . import comfy_host, routes
+from ..comfyui.caller import model_management
+from ..comfyui.caller.queueing import on_queued
+from . import routes
 from .launcher import SplitreelLauncher
-from .queueing import on_queued
 
 
 class Splitreel(ComfyExtension):
     async def on_load(self) -> None:
-        comfy_host.install()
+        model_management.install()
         routes.install()
         PromptServer.instance.add_on_prompt_handler(on_queued)
 

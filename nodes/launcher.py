@@ -6,14 +6,14 @@ from typing import Any
 
 from comfy_api.latest import io
 
-from ..models.comfyui.host import interface_changed
+from ..comfyui.caller.fallback import FALLBACK_MODES, Fallback
+from ..comfyui.caller.queueing import launcher_faults
+from ..comfyui.caller.summary import watch_prompts
+from ..comfyui.shared.installation import interface_changed
 from ..parallel.attention.chooser import KERNEL_NAMES
 from ..parallel.layout import LAYOUT_NAMES
 from ..parallel.weights.budget import WEIGHT_MODES
 from ..workers.caller.config import ParallelConfig
-from .fallback import FALLBACK_MODES, Fallback
-from .queueing import launcher_faults
-from .summary import watch_prompts
 
 _PIPELINE = io.Custom("SPLITREEL_PIPELINE")
 
@@ -106,8 +106,8 @@ class SplitreelLauncher(io.ComfyNode):
         parallel_config = ParallelConfig(devices, weights, layout, kernel)
         watch_prompts()
         try:
-            from .model_proxy import RemotePatcher, launch_model
-            from .vae_proxy import launch_vae
+            from ..comfyui.caller.model_proxy import RemotePatcher, launch_model
+            from ..comfyui.caller.vae_proxy import launch_vae
         except (ImportError, AttributeError) as error:  # imported late, so that the node exists to say so
             raise interface_changed(str(error)) from error
         policy = Fallback(fallback, cls.hidden.unique_id)

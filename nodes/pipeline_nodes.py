@@ -16,11 +16,11 @@ import folder_paths
 import torch
 from comfy_api.latest import io, ui
 
+from ..comfyui.caller.queueing import pipeline_folders_of
+from ..comfyui.caller.summary import say, showing_warnings
 from ..models.pipeline import DECODERS, Latents, Lora, Pipeline, Progress, Prompt, Settings, Video
 from ..models.pipeline_folders import find_pipelines, naming_missing_libraries, open_pipeline
 from ..parallel.files import FileRef, file_ref, stamp
-from .queueing import pipeline_folders_of
-from .summary import say, showing_warnings
 
 CATEGORY = "Splitreel"
 PipelineSocket = io.Custom("SPLITREEL_PIPELINE")

@@ -12,14 +12,14 @@ from typing import Any
 from aiohttp import web
 from server import PromptServer
 
+from ..comfyui.caller.culprits import running_prompt
+from ..comfyui.caller.queueing import devices_fault
 from ..prompts.findings import check
 from ..prompts.knowledge import LAUNCHER
 from ..prompts.reading import prompt_in, read_document
 from ..prompts.rewiring import rewire
 from ..workers.caller import executors
 from ..workers.caller.executor import Executor
-from .culprits import running_prompt
-from .queueing import devices_fault
 
 logger = logging.getLogger("splitreel")
 

@@ -6,7 +6,7 @@ from contextlib import ExitStack
 import pytest
 import torch
 
-from splitreel.models.comfyui.host import find_installation
+from splitreel.comfyui.shared.installation import find_installation
 from splitreel.workers.caller import executors
 from splitreel.workers.caller.config import ParallelConfig
 from support.comfy_server import NO_COMFYUI, ComfyServer

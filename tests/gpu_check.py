@@ -115,7 +115,7 @@ def describe_machine():
 def is_present(need):
     if need != "ComfyUI":
         return importlib.util.find_spec(need) is not None
-    from splitreel.models.comfyui.host import find_installation
+    from splitreel.comfyui.shared.installation import find_installation
 
     return find_installation() is not None
 

@@ -10,7 +10,7 @@ from playwright.sync_api import expect
 
 from browser.templates import nodes_of, template, twin, without_launchers
 from splitreel.cli.main import main
-from splitreel.models.comfyui.host import find_installation
+from splitreel.comfyui.shared.installation import find_installation
 from splitreel.prompts.findings import check
 from splitreel.prompts.rewiring import rewire
 

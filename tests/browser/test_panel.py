@@ -11,7 +11,7 @@ import psutil
 import pytest
 from playwright.sync_api import expect
 
-from splitreel.models.comfyui.host import find_installation
+from splitreel.comfyui.shared.installation import find_installation
 from support.comfy_server import PACK, PromptFailed
 
 pytestmark = pytest.mark.comfyui

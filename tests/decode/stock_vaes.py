@@ -13,10 +13,10 @@ import torch
 from decode.peaks import peak_of_tensors
 
 from splitreel.benchmarks import ltx_files
-from splitreel.models.comfyui import vae_plan
+from splitreel.comfyui.caller import vae_tiles
+from splitreel.comfyui.caller.vae_proxy import launch_vae
 from splitreel.models.decode import driver
 from splitreel.models.decode.fallback import OVERLAP, plan_tiles
-from splitreel.nodes.vae_proxy import launch_vae
 from splitreel.parallel.decode.schedule import Schedule
 from splitreel.parallel.hooks import replaced
 from splitreel.workers.caller.config import ParallelConfig
@@ -154,8 +154,8 @@ def planned_blends():
         samples, plan = latent([1, *shape]), plan_tiles(shape, count, cells)
         sizes = dict(zip(("tile_t", "tile_x", "tile_y"), plan.size, strict=True), overlap=(OVERLAP,) * 3)
         tiled = lambda vae, samples=samples, sizes=sizes: vae.decode_tiled_3d(samples, **sizes)  # noqa: E731
-        error = (vae_plan.blend(vae, tiled, upsample) - vae.process_output(upsample(samples))).abs().max().item()
-        results.append([torch.Size(plan.count).numel(), len(vae_plan.tiles_of(vae, tiled)), error])
+        error = (vae_tiles.blend(vae, tiled, upsample) - vae.process_output(upsample(samples))).abs().max().item()
+        results.append([torch.Size(plan.count).numel(), len(vae_tiles.tiles_of(vae, tiled)), error])
     return results
 
 

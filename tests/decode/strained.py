@@ -4,7 +4,7 @@ import time
 
 import torch
 
-from ...models.comfyui.vae import Decoder
+from ...comfyui.worker.decoder import Decoder
 from .peaks import peak_of_tensors
 
 

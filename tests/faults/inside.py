@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import torch
 from safetensors.torch import save_file
 
-from splitreel.models.comfyui import host
+from splitreel.comfyui.shared import installation
 from splitreel.parallel.hooks import replaced
 from splitreel.workers.caller import executors
 from splitreel.workers.caller.config import ParallelConfig
@@ -28,7 +28,7 @@ def set_silence(devices, seconds):
 
 
 def update_workers(update):
-    ModelHandle(ParallelConfig("cpu:2"), "tests.faults.inside:Updater", host.describe()).call(
+    ModelHandle(ParallelConfig("cpu:2"), "tests.faults.inside:Updater", installation.describe()).call(
         "apply", {"update": update}
     )
 
@@ -37,12 +37,12 @@ class Updater(ModelRunner):
     """Changes ComfyUI's code in a worker, as a release might."""
 
     def __init__(self, ctx, source):
-        host.enter(ctx, source)
+        installation.enter(ctx, source)
 
     def apply(self, ctx, update):
         from comfy.ldm.lightricks import av_model, model
 
-        from splitreel.models.comfyui import adapter
+        from splitreel.comfyui.worker import adapter
 
         _updates.close()
         adapter._checked_classes.clear()
@@ -64,7 +64,7 @@ def write_large_model(name):
     """As deep as the released model, and a little over 1 GB. Every block gets the same numbers, which is quicker."""
     import folder_paths
 
-    from splitreel.models.comfyui import ltx_tiny
+    from splitreel.comfyui.families.ltx import tiny as ltx_tiny
 
     sizes = {"attention_head_dim": 96, "cross_attention_dim": 768, "connector_attention_head_dim": 96}
     weights = {}
@@ -82,7 +82,7 @@ def large_call(name, parallel_config=None):
     import comfy.sd
     import folder_paths
 
-    from splitreel.nodes.model_proxy import launch_model
+    from splitreel.comfyui.caller.model_proxy import launch_model
 
     calls = importlib.import_module("stock.calls")
     if name not in _large:
@@ -97,7 +97,7 @@ def large_call(name, parallel_config=None):
 
 def text_encoder_leaves():
     """The room that the workers ask ComfyUI for in a prompt's second call, and the weights that they then lack."""
-    from splitreel.nodes.model_proxy import launch_model
+    from splitreel.comfyui.caller.model_proxy import launch_model
     from splitreel.workers.caller.app_hooks import current_hooks
     from splitreel.workers.caller.config import DeviceSet
     from splitreel.workers.caller.executor import Executor
@@ -126,8 +126,8 @@ def make_room_while_sampling():
     """What stays loaded in ComfyUI's process when the workers ask for all of a device."""
     import comfy.model_management as mm
 
-    from splitreel.nodes import comfy_host
-    from splitreel.nodes.model_proxy import launch_model
+    from splitreel.comfyui.caller import model_management
+    from splitreel.comfyui.caller.model_proxy import launch_model
     from support.in_server import load_model
 
     models = {"earlier": load_model("video"), "helper": load_model("2.0")}
@@ -135,14 +135,14 @@ def make_room_while_sampling():
     models["proxy"].add_object_patch("manual_cast_dtype", torch.bfloat16)
     mm.load_models_gpu([models["earlier"]])
     mm.load_models_gpu([models["proxy"], models["helper"]])
-    comfy_host.unload_idle_models(torch.device("cpu"), None)
+    model_management.unload_idle_models(torch.device("cpu"), None)
     staying = [name for name, model in models.items() if any(model is each for each in mm.loaded_models())]
     return staying, str(models["proxy"].model.manual_cast_dtype)
 
 
 def summary_with_hidden_gpus():
     """The launcher's line after a run, on a Windows machine of which ComfyUI shows one card of two."""
-    from splitreel.nodes import summary
+    from splitreel.comfyui.caller import summary
     from splitreel.parallel import nvml
     from splitreel.workers.caller import devices
 

@@ -5,7 +5,7 @@ import shutil
 import pytest
 from multihost.network import Torchrun, write_clusters
 
-from splitreel.models.comfyui.host import find_installation
+from splitreel.comfyui.shared.installation import find_installation
 from support.comfy_server import ComfyServer
 from support.graphs import LtxGraph, error
 

@@ -6,7 +6,8 @@ import torch
 from comfy.ldm.modules.attention import attention_pytorch
 
 from splitreel.benchmarks.allocator import CountingAllocator
-from splitreel.models.comfyui import ltx, ltx_tiny
+from splitreel.comfyui.families.ltx import tiny as ltx_tiny
+from splitreel.comfyui.families.ltx import transformer as ltx
 from splitreel.parallel.attention.chooser import Kernels
 from splitreel.parallel.group import Group
 from splitreel.parallel.hooks import replaced

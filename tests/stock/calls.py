@@ -11,8 +11,8 @@ import folder_paths
 import torch
 from stock.inspector import mapped_share
 
-from splitreel.models.comfyui import ltx_tiny
-from splitreel.nodes.model_proxy import launch_model
+from splitreel.comfyui.caller.model_proxy import launch_model
+from splitreel.comfyui.families.ltx import tiny as ltx_tiny
 from splitreel.parallel.hooks import replaced
 from splitreel.parallel.packet import map_leaves
 from splitreel.workers.caller.config import ParallelConfig

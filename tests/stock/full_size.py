@@ -9,8 +9,8 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils.flop_counter import FlopCounterMode
 
-from splitreel.models.comfyui import ltx_tiny
-from splitreel.models.comfyui.ltx import Ltx
+from splitreel.comfyui.families.ltx import tiny as ltx_tiny
+from splitreel.comfyui.families.ltx.transformer import Ltx
 from splitreel.parallel.attention.chooser import Kernels
 from splitreel.parallel.estimate import estimate
 from splitreel.parallel.group import Group

@@ -41,7 +41,7 @@ class Inspector(ModelRunner):
         """As an update of ComfyUI might. Calling it again undoes it."""
         from comfy.ldm.wan.model import WanFeedForward
 
-        from splitreel.models.comfyui import adapter
+        from splitreel.comfyui.worker import adapter
 
         adapter._checked_classes.clear()
         forward = WanFeedForward.forward

@@ -2,7 +2,7 @@
 
 import functools
 
-from splitreel.models.comfyui import host
+from splitreel.comfyui.shared import installation
 from splitreel.workers.worker.context import ModelRunner
 
 
@@ -16,5 +16,5 @@ def narrow():
 
 class NarrowVae(ModelRunner):
     def install(self, ctx, comfyui):
-        host.enter(ctx, comfyui)
+        installation.enter(ctx, comfyui)
         narrow()

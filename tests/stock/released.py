@@ -19,10 +19,11 @@ from stock.activations import META, released_call
 from splitreel.benchmarks.allocator import CountingAllocator
 from splitreel.benchmarks.machines import MACHINES
 from splitreel.benchmarks.released_files import write_transformer
-from splitreel.models.comfyui import host, kernels, loras
-from splitreel.models.comfyui.loaders import mapping_model
-from splitreel.models.comfyui.runner import ComfyRunner
-from splitreel.nodes.model_proxy import launch_model
+from splitreel.comfyui.caller.model_proxy import launch_model
+from splitreel.comfyui.shared import installation, loras
+from splitreel.comfyui.shared.loaders import mapping_model
+from splitreel.comfyui.worker import kernels
+from splitreel.comfyui.worker.runner import ComfyRunner
 from splitreel.parallel import memory
 from splitreel.parallel.attention.chooser import Kernels
 from splitreel.parallel.files import file_ref
@@ -45,9 +46,14 @@ def int8_source(blocks):
 
 
 def source_of(path, dtype=torch.bfloat16):
-    origin = {"comfyui": host.describe(), "loader": "load_diffusion_model", "file": file_ref(path), "index": None}
+    origin = {
+        "comfyui": installation.describe(),
+        "loader": "load_diffusion_model",
+        "file": file_ref(path),
+        "index": None,
+    }
     return {
-        "adapter": "models.comfyui.adapter:ComfyAdapter",
+        "adapter": "comfyui.worker.adapter:ComfyAdapter",
         "source": origin | {"options": {}, "dtype": dtype},
     }
 

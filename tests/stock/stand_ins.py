@@ -20,7 +20,7 @@ from comfy.ldm.modules import attention
 from comfy.patcher_extension import CallbacksMP, PatcherInjection, WrappersMP
 from comfy_api.torch_helpers import set_torch_compile_wrapper
 
-from splitreel.models.comfyui.patches.known import KNOWN_PATCHES, Known
+from splitreel.comfyui.shared.known_patches import KNOWN_PATCHES, Known
 from splitreel.parallel.hooks import replaced
 from support.ltx_files import file_name
 

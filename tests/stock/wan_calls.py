@@ -13,12 +13,12 @@ from stock.calls import run
 from stock.narrow_vae import narrow
 
 from splitreel.benchmarks import ltx_files, wan_files
-from splitreel.models.comfyui import host
-from splitreel.models.comfyui.ltx_tiny import randomise
-from splitreel.nodes import read_ahead
-from splitreel.nodes.fallback import Fallback, notices_of
-from splitreel.nodes.model_proxy import launch_model
-from splitreel.nodes.vae_proxy import launch_vae
+from splitreel.comfyui.caller import read_ahead
+from splitreel.comfyui.caller.fallback import Fallback, notices_of
+from splitreel.comfyui.caller.model_proxy import launch_model
+from splitreel.comfyui.caller.vae_proxy import launch_vae
+from splitreel.comfyui.families.ltx.tiny import randomise
+from splitreel.comfyui.shared import installation
 from splitreel.parallel.weights.checkpoint import read_header
 from splitreel.workers.caller.config import ParallelConfig
 from splitreel.workers.caller.model_handle import ModelHandle
@@ -73,7 +73,7 @@ def write_files(*names):
 
 def narrow_workers(devices):
     ModelHandle(ParallelConfig(devices), "tests.stock.narrow_vae:NarrowVae", None).call(
-        "install", {"comfyui": host.describe()}
+        "install", {"comfyui": installation.describe()}
     )
 
 

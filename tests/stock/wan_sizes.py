@@ -14,7 +14,7 @@ from splitreel.benchmarks import wan_files
 from splitreel.benchmarks.allocator import CountingAllocator
 from splitreel.benchmarks.machines import MACHINES
 from splitreel.benchmarks.synthetic import write_checkpoint
-from splitreel.models.comfyui.wan import Wan
+from splitreel.comfyui.families.wan.transformer import Wan
 from splitreel.parallel.attention.chooser import Kernels
 from splitreel.parallel.estimate import estimate
 from splitreel.parallel.group import Group

@@ -6,8 +6,8 @@ import weakref
 import comfy.model_management
 from stock.calls import make_call, run
 
-from splitreel.nodes.fallback import Fallback
-from splitreel.nodes.model_proxy import launch_model
+from splitreel.comfyui.caller.fallback import Fallback
+from splitreel.comfyui.caller.model_proxy import launch_model
 from splitreel.workers.caller.config import ParallelConfig
 from support.in_server import difference, load_model
 

@@ -5,7 +5,7 @@ import comfy.sd
 import torch
 from stock.calls import loaded, make_call, run
 
-from splitreel.nodes.model_proxy import launch_model
+from splitreel.comfyui.caller.model_proxy import launch_model
 from splitreel.parallel.packet import map_leaves
 from splitreel.workers.caller.config import ParallelConfig
 from support.in_server import difference, load_model

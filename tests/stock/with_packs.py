@@ -13,7 +13,7 @@ import torch
 
 from splitreel.benchmarks import decode, ltx_files, wan_files
 from splitreel.benchmarks.harness import Settings
-from splitreel.models.comfyui import ltx_tiny
+from splitreel.comfyui.families.ltx import tiny as ltx_tiny
 from splitreel.parallel.hooks import replaced
 
 _VIDEO_HEAD_DIM = ltx_tiny.CONFIGS["2.5"]["attention_head_dim"]

@@ -14,7 +14,7 @@ import urllib.request
 import uuid
 from pathlib import Path
 
-from splitreel.models.comfyui.host import find_installation
+from splitreel.comfyui.shared.installation import find_installation
 
 NO_COMFYUI = "no ComfyUI found: set COMFYUI_DIR and COMFYUI_PYTHON, or install it in comfy-cli's default folder"
 PACK = Path(__file__).parents[2]

@@ -10,7 +10,7 @@ from comfy.quant_ops import QuantizedTensor
 
 from splitreel.benchmarks import ltx_files
 from splitreel.benchmarks.ltx_files import PREFIX, save, video_vae, weights_of, write_video_vae
-from splitreel.models.comfyui import ltx_tiny
+from splitreel.comfyui.families.ltx import tiny as ltx_tiny
 
 _VAE_2_0 = {name: value for name, value in ltx_files.VAE_CONFIGS["2.3"].items() if name != "spatial_padding_mode"}
 _VAE_2_0["decoder_blocks"] = ltx_files.stages(*[("compress_all", {"residual": True, "multiplier": 2})] * 3)

@@ -1,0 +1,1 @@
+"""Stock graphs: ComfyUI's own models and VAEs, run on the workers."""

@@ -1,0 +1,288 @@
+"""Each call of a launched network: on the workers if they would give the same result, and else in this process.
+
+Once a call has run unsplit, so does the rest of that sampling. Moving the weights back and forth would cost more.
+"""
+
+from __future__ import annotations
+
+import inspect
+import uuid
+import weakref
+from collections.abc import Callable, Iterable
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+import comfy.hooks
+import comfy.model_management as mm
+import torch
+from comfy.patcher_extension import WrappersMP
+
+from ...models.handle import TransformerHandle
+from ...parallel.layout import Layout
+from ...parallel.packet import map_leaves
+from ...workers.caller import executors
+from ...workers.caller.config import ParallelConfig
+from ...workers.caller.errors import WorkerError
+from ...workers.caller.input_cache import Reused
+from ..family import Arguments, ComfyModel
+from ..shared import gguf_files, loras, merges
+from ..shared.pickling import Unsendable
+from ..worker import compiling
+from ..worker.adapter import ComfyInputs
+from ..worker.kernels import torch_settings
+from ..worker.patches import PatchFailed
+from . import causes
+from .culprits import Cause
+from .fallback import Fallback
+from .head_start import ADAPTER, RUNNER, busy_gpus
+from .patch_finder import ONE_HOST_ONLY, PatchFinder
+from .patches import Patch
+from .read_ahead import read_later_models
+from .sources import Source, model_files_in_prompt
+
+_CHANGING = ("x", "timestep", "transformer_options")  # the other arguments of a network tend to repeat
+# What a patcher holds that acts on the network.
+_PATCHER_FIELDS = (
+    "patches",
+    "patches_uuid",
+    "weight_wrapper_patches",
+    "force_cast_weights",
+    "injections",
+    "hook_patches",
+)
+_signature = cache(inspect.signature)
+
+
+class ModelLink:
+    """Shared by a launched patcher and its clones. `stock` is the patcher that went into the first launcher."""
+
+    def __init__(self, stock: Any, source: Source, parallel_config: ParallelConfig, fallback: Fallback) -> None:
+        self.stock, self.source, self._fallback = stock, source, fallback
+        network = self.network = network_of(stock)
+        self.handle = TransformerHandle(parallel_config, ADAPTER, source.origin, stock.model_size(), RUNNER)
+        model = ComfyModel.of(network)
+        assert model is not None
+        self._model, self._gguf_pack = model, gguf_files.pack_of(model.widest_layer)
+        self._finder = PatchFinder(stock, model, self._gguf_pack, parallel_config.device_set().cluster is None)
+        self._patcher: Any = lambda: None
+        self._is_checked = self._has_read_ahead = self.is_loading = False
+        self._late_causes: list[Cause] = []
+        self._unsplit: Any = None  # the stock patcher that runs the present sampling, if one does
+        self._room: int | None = None  # that was asked for when it was loaded
+        self._hooks_version = self._applied_hooks_version = ""
+        self._loras: dict[str, Any] = {"lora_version": object()}
+        self._weight_patches: tuple[object, loras.Patches] = (None, {})  # by the patcher's version of them
+
+    @property
+    def is_unsplit(self) -> bool:
+        return self._unsplit is not None
+
+    def load_ahead(self, patcher: Any) -> None:
+        if not self.handle.is_loaded and not self.standing_causes(patcher):
+            self.handle.load_ahead(busy_gpus())
+
+    def use(self, patcher: Any) -> None:
+        """Begin a sampling with the patches of the launched `patcher`."""
+        self.finish()
+        self._patcher, self._has_read_ahead = weakref.ref(patcher), False
+
+    def finish(self) -> None:
+        if self.is_unsplit:
+            self._unsplit.clean_hooks()
+        self._unsplit, self._room, self._is_checked, self._late_causes = None, None, False, []
+        self._weight_patches = (None, {})  # they would keep a LoRA alive
+
+    def hooks_changed(self) -> None:
+        self._hooks_version = uuid.uuid4().hex
+
+    def add_cause(self, cause: Cause) -> None:
+        """For a change after which calls may not come through this link, so that the weights must be here by then."""
+        self._late_causes.append(cause)
+        if self._is_checked:
+            self.runs_split([cause])
+
+    def standing_causes(self, patcher: Any) -> list[Cause]:
+        """All that is known before the first call."""
+        options = patcher.model_options.get("transformer_options", {})
+        found = [
+            *self._finder.find(patcher, options).causes,
+            *causes.in_patcher(patcher),
+            *causes.in_weight_patches(self._weight_patches_of(patcher)),
+            *causes.in_options(self.network, options),
+            *causes.in_layer_attention(self.network, options),
+            *self.source.changed_weights(self.stock, self.network),
+            *self.source.changed_settings(self.stock),
+        ]
+        if self._gguf_pack and not self._finder.can_send_code:
+            found.append(Cause("a GGUF model", fix=ONE_HOST_ONLY, loader_of="model"))
+        return found
+
+    def runs_split(self, in_call: Iterable[Cause] = (), room: Callable[[], int] = int) -> bool:
+        """Whether the next call goes to the workers. If not, the weights are now here, with `room` to work in."""
+        patcher = self._patcher_in_use()
+        if not self.is_unsplit:
+            found = [] if self._is_checked else [*self.standing_causes(patcher), *self._late_causes]
+            found += [*in_call, *causes.in_weight_patches(patcher.get_combined_hook_patches(patcher.current_hooks))]
+            if not found:
+                self._is_checked = True
+                return True
+            self._fallback.report("Sampling", found)
+            executors.release_models()
+            self._unsplit = self.stock_patcher(patcher)
+        self._make_ready(patcher, room())
+        return False
+
+    def _patcher_in_use(self) -> Any:
+        patcher = self._patcher()
+        if patcher is None:
+            raise ValueError("A node called the model without loading it through ComfyUI. Wire it before the launcher.")
+        return patcher
+
+    def stock_patcher(self, patcher: Any) -> Any:
+        """What the launched `patcher` would be without the launcher, as far as the network goes."""
+        stock = self.stock.clone()
+        for name in _PATCHER_FIELDS:
+            setattr(stock, name, getattr(patcher, name))
+        inner = [key for key in patcher.object_patches if key.startswith(causes.NETWORK_PREFIX)]
+        stock.object_patches = {key: patcher.object_patches[key] for key in inner}
+        stock.hook_mode = comfy.hooks.EnumHookMode.MinVram
+        return stock.get_non_dynamic_delegate() if stock.hook_patches and stock.is_dynamic() else stock
+
+    def load_here(self, stock: Any, room: int) -> None:
+        """Load `stock` in mid-run. The models in use are asked for again, or ComfyUI could unload them to make room."""
+        self.is_loading = True
+        try:
+            mm.load_models_gpu([stock, *self._in_use()], room)
+        finally:
+            self.is_loading = False
+
+    def _in_use(self) -> list[Any]:
+        loaded = mm.loaded_models(only_currently_used=True)
+        return [other for other in loaded if other is not None and other.model is not self.stock.model]
+
+    def _make_ready(self, patcher: Any, room: int) -> None:
+        if self._room is None or room > self._room:
+            self.load_here(self._unsplit, room)
+            self._room, self._applied_hooks_version = room, "none"
+        if self._applied_hooks_version != self._hooks_version:
+            self._unsplit.patch_hooks(patcher.current_hooks)
+            self._applied_hooks_version = self._hooks_version
+
+    @torch.compiler.disable
+    def call(self, *args: Any, **kwargs: Any) -> Any:
+        """In place of calling the network, which runs its hooks too."""
+        if self.runs_split(self._finder.around_network(), partial(self._room_for, args, kwargs)):
+            return self._forward_split(args, kwargs)
+        return self._unsplit.model.diffusion_model(*args, **kwargs)
+
+    @torch.compiler.disable
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """In place of the `forward` of the network's class."""
+        if self.runs_split(self._finder.around_network(), partial(self._room_for, args, kwargs)):
+            return self._forward_split(args, kwargs)
+        return type(self.network).forward(self._unsplit.model.diffusion_model, *args, **kwargs)
+
+    def read_text(self, context: torch.Tensor, **options: Any) -> Any:
+        """In place of the `preprocess_text_embeds` of the network's class."""
+        if not self.runs_split(self._finder.find(self._patcher_in_use(), {}).causes):
+            return type(self.network).preprocess_text_embeds(self._unsplit.model.diffusion_model, context, **options)
+        layer: Any = self._model.widest_layer
+        room = 16 * layer.in_features * layer.out_features  # a layer of a text connector, with room to patch it
+        arguments = {"context": Reused(context), "options": options, "working_bytes": room, **self._sent_loras()}
+        arguments["dequantiser"] = self._dequantiser()
+        return self.handle.call("read_text", arguments, working_bytes=room)[0].to(context.device)
+
+    def _room_for(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> int:
+        """What ComfyUI would leave free for a call."""
+        x = args[0] if args else kwargs["x"]
+        return int(self.stock.model.memory_required((x[0] if isinstance(x, (list, tuple)) else x).shape))
+
+    def _forward_split(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """The network's outer `forward` runs here, with wrappers such as EasyCache. Ours is the innermost."""
+        forward = type(self.network).forward
+        bound = _signature(forward).bind(self.network, *args, **kwargs)
+        options = bound.arguments.setdefault("transformer_options", {})
+        wrappers = options.get("wrappers", {})
+        around = {**wrappers.get(WrappersMP.DIFFUSION_MODEL, {}), "splitreel": [self._innermost]}
+        options["wrappers"] = {**wrappers, WrappersMP.DIFFUSION_MODEL: around}
+        try:
+            return forward(*bound.args, **bound.kwargs)
+        finally:
+            options["wrappers"] = wrappers
+
+    @torch.compiler.disable
+    def _innermost(self, _executor: Any, *args: Any, **kwargs: Any) -> Any:
+        bound = _signature(type(self.network)._forward).bind(self.network, *args, **kwargs).arguments
+        arguments: Arguments = {name: bound[name] for name in list(bound)[1:] if name != "kwargs"}
+        arguments |= bound.get("kwargs", {})
+        options, room = arguments.get("transformer_options") or {}, partial(self._room_for, args, kwargs)
+        found = self._finder.find(self._patcher_in_use(), options)
+        in_call = [*found.causes, *causes.in_options(self.network, options), *causes.in_inputs(arguments)]
+        in_call += self.source.changed_settings(self.stock)
+        if self.runs_split(in_call, room):
+            try:
+                return self._on_workers(arguments, options, found.patches)
+            except Unsendable as error:
+                self.runs_split(self._finder.give_up(found.patches, str(error)), room)
+        return self._unsplit.model.diffusion_model._forward(*args, **kwargs)
+
+    def _on_workers(self, arguments: Arguments, options: dict[str, Any], patches: list[Patch]) -> Any:
+        """Raises Unsendable if the patches turn out not to run there. Nothing has changed here in that case."""
+        parcel = self._finder.packer.pack(patches, causes.own_options(options)) if patches else None
+        arguments = self._model.for_sending(arguments | {"transformer_options": causes.plain_options(options)})
+        inputs = ComfyInputs(
+            arguments={
+                name: value if name in _CHANGING else map_leaves(value, _reused) for name, value in arguments.items()
+            },
+            backend=causes.backend_name(options),
+            settings=torch_settings(),
+            compile=compiling.options_of(self._patcher()),
+            patches=parcel.sent if parcel else None,
+            dequantiser=self._dequantiser(),
+        )
+        working = self._model.activation_bytes(arguments, Layout())  # one worker may get all the work
+        try:
+            results = self.handle.forward(inputs, working, **self._sent_loras())
+        except WorkerError as error:
+            kind, _, reason = error.cause.partition(": ")
+            if kind != PatchFailed.__name__:
+                raise
+            self.handle.executor.forget_error()
+            raise Unsendable(reason) from None
+        if not self._has_read_ahead:  # now, as this model has left the disk
+            self._has_read_ahead = True
+            read_later_models(self._fallback.launcher_id, Path(self.source.origin["file"]["path"]))
+        if parcel and results[0]["outcome"]:
+            parcel.commit(results[0]["outcome"], options, self.stock.load_device)
+        return self._model.merge([result["shard"] for result in results], arguments)
+
+    def _dequantiser(self) -> gguf_files.SentDequantiser | None:
+        return gguf_files.dequantiser_of(self._model.widest_layer) if self._gguf_pack else None
+
+    def _weight_patches_of(self, patcher: Any) -> loras.Patches:
+        if self._weight_patches[0] != patcher.patches_uuid:
+            self._weight_patches = patcher.patches_uuid, merges.by_file(patcher.patches, model_files_in_prompt())
+        return self._weight_patches[1]
+
+    def _sent_loras(self) -> dict[str, Any]:
+        """The arguments that give a call the weight patches of the patcher in use, and of its conditioning's hooks."""
+        patcher = self._patcher()
+        hooked = patcher.get_combined_hook_patches(patcher.current_hooks)
+        version = f"{patcher.patches_uuid} {patcher.force_cast_weights} {self._hooks_version if hooked else ''}"
+        is_plain = not (patcher.patches or hooked or patcher.force_cast_weights)
+        if self._loras["lora_version"] != (None if is_plain else version):
+            own = loras.applied_by_stock(self._weight_patches_of(patcher), self.stock.model)
+            patches = own | {key: own.get(key, []) + more for key, more in hooked.items()}
+            sent = loras.for_sending(patches, patcher.force_cast_weights, version)
+            self._loras = {"loras": sent, "lora_version": None if is_plain else version}
+        return self._loras
+
+
+def network_of(patcher: Any) -> Any:
+    """As its loader made it, even while an object patch stands in its place. None if the model has none."""
+    return patcher.object_patches_backup.get("diffusion_model", getattr(patcher.model, "diffusion_model", None))
+
+
+def _reused(leaf: object) -> object:
+    return Reused(leaf) if isinstance(leaf, torch.Tensor) else leaf

@@ -1,0 +1,1 @@
+"""What both sides run, and the descriptions that cross between them."""

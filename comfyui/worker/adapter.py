@@ -1,0 +1,224 @@
+"""The adapter for every model of ComfyUI's. What is particular to one is a `ComfyModel`."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable
+from contextlib import ExitStack, nullcontext
+from dataclasses import replace
+from functools import partial
+from typing import Any, TypedDict
+
+import torch
+from comfy.ldm.modules.attention import attention_pytorch
+
+from ...models.adapter import ModelAdapter
+from ...parallel.attention.chooser import Kernels
+from ...parallel.estimate import Workload
+from ...parallel.hooks import replaced
+from ...parallel.layout import Layout, Mesh
+from ...parallel.packet import to_device
+from ...parallel.weights.inventory import ModelWeights
+from ...parallel.weights.manager import WeightManager
+from ...workers.worker.context import WorkerContext
+from ..caller.patches import Outcome, SentPatches, Site
+from ..family import Arguments, ComfyModel
+from ..shared import gguf_files
+from ..shared.installation import interface_changed
+from ..shared.loaders import GGUF, Origin, load, mapping_model
+from ..shared.loras import SentLoras, on_worker
+from . import compiling
+from .kernels import ComfyKernel, apply_settings, linear_scratch_bytes
+from .patches import Patches, PatchFailed, blaming_patches, unknown_blocks
+from .text_cache import TextCache
+
+_GATHERS_PER_WHOLE_BLOCK = 4  # one after each layer that splits again
+_checked_classes: set[type] = set()
+
+
+class ComfyInputs(TypedDict):
+    arguments: Arguments
+    backend: str | None  # the attention function that a node chose by name
+    settings: dict[str, bool]  # of torch, which nodes may switch for one sampling
+    compile: compiling.CompileOptions | None
+    patches: SentPatches | None
+    dequantiser: gguf_files.SentDequantiser | None
+
+
+class ComfyResult(TypedDict):
+    shard: Any
+    outcome: Outcome | None
+
+
+class ComfyAdapter(ModelAdapter[ComfyInputs, ComfyResult]):
+    def __init__(self, ctx: WorkerContext, origin: Origin) -> None:
+        with mapping_model() as dtypes:
+            self._patcher = gguf_files.load(ctx, origin, dtypes) if origin["loader"] == GGUF else load(ctx, origin)
+        network = self._patcher.model.diffusion_model
+        model = ComfyModel.of(network)
+        assert model is not None, "the caller sends only what it knows how to split"
+        self.model = model
+        self.weights = ModelWeights(network, model.all_blocks, model.on_demand, lambda name, _: dtypes.get(name))
+        self._text_cache = TextCache(model.text_layers)
+        self._modules = dict(network.named_modules())
+        self._kernels: dict[tuple[str, str], tuple[ComfyKernel, Kernels]] = {}
+        self._compared: set[frozenset[str]] = set()  # the known patches that have shared a block
+
+    def workload(self, ctx: WorkerContext, inputs: ComfyInputs) -> Workload:
+        sites, work = _sites(inputs), self.model.workload(inputs["arguments"])
+        whole, limits = unknown_blocks(sites), [site["limits"] or {} for site in sites]
+        kernel = ComfyKernel(inputs["backend"], _attention_patch(sites))
+        return replace(
+            work,
+            lse_slowdown=kernel.lead if ctx.kernels.override == "auto" else 1.0,
+            can_split_batch=work.can_split_batch and not whole and not any(each.get("whole_batch") for each in limits),
+            can_relay=work.can_relay and not whole and not _has_block_patch(sites),
+            calls_each_block_once=work.calls_each_block_once and not whole and not _has_block_patch(sites),
+            gathers=work.gathers + _GATHERS_PER_WHOLE_BLOCK * len(whole),
+        )
+
+    def activation_bytes(self, inputs: ComfyInputs, layout: Layout) -> int:
+        needed = self.model.activation_bytes(inputs["arguments"], layout)
+        if layout.workers > 1 and unknown_blocks(_sites(inputs)):
+            needed += self.model.activation_bytes(inputs["arguments"], Layout())
+        return needed
+
+    def scratch_bytes(self, ctx: WorkerContext, inputs: ComfyInputs, layout: Layout) -> int:
+        work = self.model.workload(inputs["arguments"])
+        return linear_scratch_bytes(self.model.widest_layer, work.own_tokens(layout), work.element_size, ctx.device)
+
+    def run_shard(self, ctx: WorkerContext, inputs: ComfyInputs, mesh: Mesh) -> ComfyResult:
+        arguments, options = inputs["arguments"], inputs["compile"]
+        is_plain = mesh.layout.workers == 1 and ctx.kernels.override == "auto"
+        with ExitStack() as stack:
+            if options:
+                stack.enter_context(compiling.compiled(self.model.blocks, options))
+                stack.enter_context(replaced(self.model, "is_compiled", True))
+            elif not inputs["patches"]:
+                text = arguments["context"]
+                spare = partial(self._spare_bytes, ctx, inputs, mesh.layout)
+                stack.enter_context(self._text_cache.applied(text, mesh.samples(len(text)), spare))
+            output, patches = self._run(ctx, inputs, arguments, None if is_plain else mesh)
+        shard = self.model.shard_of(output, arguments, mesh) if is_plain else output
+        return ComfyResult(shard=shard, outcome=patches.outcome if patches and mesh.is_first else None)
+
+    def drop_caches(self) -> None:
+        self._text_cache.clear()
+
+    def _spare_bytes(self, ctx: WorkerContext, inputs: ComfyInputs, layout: Layout) -> int:
+        """Half of what weights and this call leave, so that a cache never pushes a weight off the device."""
+        return (ctx.room() - self.activation_bytes(inputs, layout) - self.scratch_bytes(ctx, inputs, layout)) // 2
+
+    def first_use_check(self, ctx: WorkerContext, inputs: ComfyInputs) -> Callable[[], None] | None:
+        """Known patches run on a few tokens, split and unsplit, in one block for each set of them."""
+        sites, by_block = _sites(inputs), defaultdict[int | None, set[str]](set)
+        for site in sites:
+            by_block[site["block"]].update(site["active"])
+        split_blocks = sorted(set(range(len(self.model.blocks) if sites else 0)) - unknown_blocks(sites))
+        by_patches = {frozenset(by_block[index] | by_block[None]): index for index in split_blocks}
+        by_patches = {names: index for names, index in by_patches.items() if names and names not in self._compared}
+        if not by_patches:
+            return None
+
+        def compare() -> None:
+            small = self.model.small_call(inputs["arguments"], ctx.group.size)
+            for names, index in by_patches.items():
+                worst = max(number for (number,) in ctx.group.share_numbers(self._error(ctx, inputs, small, index)))
+                if worst > (1e-3 if self._is_exact(ctx, inputs) else 5e-2):
+                    raise PatchFailed(f"split, it gives a result that differs by {worst:.2%}")
+                self._compared.add(names)
+
+        return compare
+
+    def _error(self, ctx: WorkerContext, inputs: ComfyInputs, small: Arguments, block: int) -> float:
+        """Of one block's split result, relative to the largest value of its unsplit one."""
+        assert inputs["patches"] is not None
+        inputs = inputs | {"patches": inputs["patches"] | {"only_block": block}}
+        skipped = {("double_block", index): _skip for index in range(len(self.model.blocks)) if index != block}
+        small = small | {"transformer_options": small["transformer_options"] | {"patches_replace": {"dit": skipped}}}
+        whole, _ = self._run(ctx, inputs, small, None)
+        shard, _ = self._run(ctx, inputs, small, Mesh.of(ctx.group, Layout(ulysses=ctx.group.size)))
+        largest = max(each.abs().max().item() for each in (whole if isinstance(whole, list) else [whole]))
+        return self.model.error(shard, whole) / (largest or 1.0)
+
+    def _is_exact(self, ctx: WorkerContext, inputs: ComfyInputs) -> bool:
+        """Whether results agree to float32's precision: no TF32, no 16 bits, nothing quantised."""
+        is_quantised = getattr(self.model.widest_layer, "layout_type", None) is not None
+        is_float32 = ctx.device.type == "cpu" and self._patcher.model.get_dtype_inference() == torch.float32
+        return is_float32 and not is_quantised and _attention_patch(_sites(inputs)) is None
+
+    def _run(
+        self, ctx: WorkerContext, inputs: ComfyInputs, arguments: Arguments, mesh: Mesh | None
+    ) -> tuple[Any, Patches | None]:
+        """This rank's shard or, without a `mesh`, the whole output as stock computes it."""
+        arguments, sent = to_device(arguments, ctx.device), inputs["patches"]
+        apply_settings(inputs["settings"])
+        gguf_files.use_dequantiser(inputs["dequantiser"])
+        with blaming_patches() if sent else nullcontext():
+            patches = Patches(sent, self._modules, ctx.device, is_split=mesh is not None) if sent else None
+            kernel, kernels = self._kernels_for(ctx, inputs)
+            if inputs["backend"]:
+                _use_attention(arguments, ComfyKernel(inputs["backend"]).function)
+            if mesh is not None:
+                with replaced(kernel, "function", (patches and patches.attention) or kernel.function):
+                    return self.model.run_shard(arguments, mesh, kernels, patches), patches
+            ctx.kernels.report(f"{kernel.name} (as without the launcher)")
+            with patches.applied(arguments["transformer_options"]) if patches else nullcontext():
+                return self.model.forward(arguments), patches
+
+    def _kernels_for(self, ctx: WorkerContext, inputs: ComfyInputs) -> tuple[ComfyKernel, Kernels]:
+        """ComfyUI's kernel, and a chooser that prefers it. Each is kept, because a chooser tests what it chooses."""
+        kernel = ComfyKernel(inputs["backend"], _attention_patch(_sites(inputs)))
+        key = (ctx.kernels.override, kernel.name)
+        if key not in self._kernels:
+            self._kernels[key] = kernel, ctx.kernels.preferring(kernel)
+        return self._kernels[key]
+
+    def set_loras(self, ctx: WorkerContext, loras: SentLoras, manager: WeightManager) -> None:
+        manager.set_patches(on_worker(loras, self._patcher, ctx))
+
+    def check_split(self, ctx: WorkerContext) -> None:
+        """Split a tiny network of the same class, once per process, and compare with its unsplit result.
+
+        An update of ComfyUI can change what a block does without changing any signature. This turns that into an error.
+        """
+        kind, size = type(self.model.network), ctx.group.size
+        if size == 1 or kind in _checked_classes:
+            return
+        refusal: Callable[[str], Exception] = PatchFailed if self.model.is_variant else interface_changed
+        try:
+            network, arguments = self.model.tiny(size)
+            tiny = type(self.model)(network.to(ctx.device))
+            _use_attention(arguments, attention_pytorch)
+            arguments = to_device(arguments, ctx.device)
+            whole = tiny.forward(arguments)
+            meshes = [Mesh.of(ctx.group, layout) for layout in (Layout(ulysses=size), Layout(ring=size, relay=True))]
+            errors = [tiny.error(tiny.run_shard(arguments, mesh, Kernels("torch")), whole) for mesh in meshes if mesh]
+        except (TypeError, AttributeError, KeyError, IndexError, AssertionError) as failure:
+            raise refusal(f"{type(failure).__name__}: {failure}") from failure
+        worst = max(number for (number,) in ctx.group.share_numbers(max(errors)))
+        if worst > (2e-2 if ctx.device.type == "cuda" else 1e-3):  # TF32 may be on
+            raise refusal(f"a split {kind.__name__} differs from the whole one by {worst:.2g}")
+        _checked_classes.add(kind)
+
+
+def _sites(inputs: ComfyInputs) -> list[Site]:
+    return inputs["patches"]["sites"] if inputs["patches"] else []
+
+
+def _has_block_patch(sites: list[Site]) -> bool:
+    return any(site["place"] == "block" for site in sites)
+
+
+def _attention_patch(sites: list[Site]) -> str | None:
+    """The name of the patch that chooses self-attention's kernel, if one does."""
+    choosing = (site for site in sites if site["place"] == "attention" or "kernel" in (site["limits"] or {}))
+    return next((site["active"][0].rpartition(".")[2] for site in choosing), None)
+
+
+def _skip(arguments: Arguments, _extras: object) -> Arguments:
+    return arguments
+
+
+def _use_attention(arguments: Arguments, function: Any) -> None:
+    arguments["transformer_options"]["optimized_attention_override"] = lambda _, *args, **more: function(*args, **more)

@@ -1,1 +1,0 @@
-"""LTX on ComfyUI's own modules."""

@@ -12,7 +12,8 @@ from comfy.ldm.modules import attention
 
 from ...models.guard import Change
 from ...parallel.packet import NotPlainData, check_plain
-from ..shared import loras
+from ..shared.weight_patches import WeightPatches
+from . import loras
 from .culprits import Cause
 
 STOCK_PACKAGES = ("comfy", "torch")
@@ -34,7 +35,7 @@ def in_patcher(patcher: Any) -> Iterator[Cause]:
         yield STOCK_MULTI_GPU
 
 
-def in_weight_patches(patches: loras.Patches) -> Iterator[Cause]:
+def in_weight_patches(patches: WeightPatches) -> Iterator[Cause]:
     for key in loras.unsendable(patches):
         fix = "Ordinary LoRAs work. For a merge of quantised models, save it and load that"
         yield Cause(f"the weight patch on {key}", fix=fix)

@@ -26,13 +26,14 @@ from ...workers.caller.config import ParallelConfig
 from ...workers.caller.errors import WorkerError
 from ...workers.caller.input_cache import Reused
 from ..family import Arguments, ComfyModel
-from ..shared import gguf_files, loras, merges
+from ..shared.gguf_files import SentDequantiser
 from ..shared.pickling import Unsendable
+from ..shared.torch_settings import torch_settings
+from ..shared.weight_patches import WeightPatches
 from ..worker import compiling
 from ..worker.adapter import ComfyInputs
-from ..worker.kernels import torch_settings
 from ..worker.patches import PatchFailed
-from . import causes
+from . import causes, gguf_pack, loras, merges
 from .culprits import Cause
 from .fallback import Fallback
 from .head_start import ADAPTER, RUNNER, busy_gpus
@@ -63,7 +64,7 @@ class ModelLink:
         self.handle = TransformerHandle(parallel_config, ADAPTER, source.origin, stock.model_size(), RUNNER)
         model = ComfyModel.of(network)
         assert model is not None
-        self._model, self._gguf_pack = model, gguf_files.pack_of(model.widest_layer)
+        self._model, self._gguf_pack = model, gguf_pack.pack_of(model.widest_layer)
         self._finder = PatchFinder(stock, model, self._gguf_pack, parallel_config.device_set().cluster is None)
         self._patcher: Any = lambda: None
         self._is_checked = self._has_read_ahead = self.is_loading = False
@@ -72,7 +73,7 @@ class ModelLink:
         self._room: int | None = None  # that was asked for when it was loaded
         self._hooks_version = self._applied_hooks_version = ""
         self._loras: dict[str, Any] = {"lora_version": object()}
-        self._weight_patches: tuple[object, loras.Patches] = (None, {})  # by the patcher's version of them
+        self._weight_patches: tuple[object, WeightPatches] = (None, {})  # by the patcher's version of them
 
     @property
     def is_unsplit(self) -> bool:
@@ -257,10 +258,10 @@ class ModelLink:
             parcel.commit(results[0]["outcome"], options, self.stock.load_device)
         return self._model.merge([result["shard"] for result in results], arguments)
 
-    def _dequantiser(self) -> gguf_files.SentDequantiser | None:
-        return gguf_files.dequantiser_of(self._model.widest_layer) if self._gguf_pack else None
+    def _dequantiser(self) -> SentDequantiser | None:
+        return gguf_pack.dequantiser_of(self._model.widest_layer) if self._gguf_pack else None
 
-    def _weight_patches_of(self, patcher: Any) -> loras.Patches:
+    def _weight_patches_of(self, patcher: Any) -> WeightPatches:
         if self._weight_patches[0] != patcher.patches_uuid:
             self._weight_patches = patcher.patches_uuid, merges.by_file(patcher.patches, model_files_in_prompt())
         return self._weight_patches[1]

@@ -18,9 +18,8 @@ from ...parallel.hooks import replaced
 from ...workers.caller import executors
 from ...workers.caller.config import ParallelConfig
 from ..family import ComfyModel
-from ..shared import gguf_files
 from ..shared.installation import interface_changed
-from . import causes
+from . import causes, gguf_pack
 from .causes import NETWORK_PREFIX
 from .culprits import Cause
 from .dispatch import ModelLink, network_of
@@ -46,7 +45,7 @@ def launch_model(model: Any, parallel_config: ParallelConfig, fallback: Fallback
         if (family := ComfyModel.of(network)) is None:
             what = f"a {type(model.model).__name__} model, which the launcher does not split"
             return _unsplit(model, [Cause(what, fix="Bypass the launcher for it", loader_of="model")], fallback)
-        if gguf_files.pack_of(family.widest_layer):
+        if gguf_pack.pack_of(family.widest_layer):
             source = find_gguf_source(model, network, fallback.launcher_id)
         else:
             source = find_source(model, network, network.dtype, "model", fallback.launcher_id)

@@ -21,6 +21,7 @@ from ...parallel.files import RELOAD, stamps_in
 from ...parallel.weights.checkpoint import map_safetensors
 from ..shared import gguf_files, loaders
 from ..shared.likeness import SettingsWatch, WeightSamples, first_other_setting
+from . import gguf_pack
 from .causes import NETWORK_PREFIX, lasting
 from .culprits import Cause, running_prompt, upstream_of
 from .loaded_files import changed_files, files_named, stamps_when_loaded, watch_settings
@@ -100,7 +101,7 @@ def find_gguf_source(patcher: Any, network: Any, launcher_id: str | None) -> Sou
     for path in files_named(upstream_of(launcher_id, "model"), ["unet_gguf"]):
         stored = {name: tensor.data for name, tensor in gguf_files.map_file(path).items()}
         samples = WeightSamples(stored, network)
-        source = Source(gguf_files.describe(path, patcher.model), None, samples, settings, NETWORK_PREFIX)
+        source = Source(gguf_pack.describe(path, patcher.model), None, samples, settings, NETWORK_PREFIX)
         if not source.samples.lacking and not any(source.changed_weights(patcher, network)):
             return source
     return Cause("a model that no single GGUF file holds", fix="Load it with Unet Loader (GGUF)", loader_of="model")

@@ -32,7 +32,7 @@ _LOADERS = {
     "load_checkpoint_vae_patcher": ("checkpoints",),
     "load_vae_patcher": ("vae", "checkpoints"),
 }
-GGUF = "gguf"  # the loader of an origin that `gguf_files` serves
+GGUF = "gguf"  # the loader of an origin that ComfyUI-GGUF has loaded
 
 # As in a patcher's `cached_patcher_init`: the function, its arguments, and perhaps an index into its results.
 LoaderCall = tuple[Any, ...]

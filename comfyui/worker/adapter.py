@@ -23,12 +23,14 @@ from ...parallel.weights.manager import WeightManager
 from ...workers.worker.context import WorkerContext
 from ..caller.patches import Outcome, SentPatches, Site
 from ..family import Arguments, ComfyModel
-from ..shared import gguf_files
+from ..shared.gguf_files import SentDequantiser
 from ..shared.installation import interface_changed
 from ..shared.loaders import GGUF, Origin, load, mapping_model
-from ..shared.loras import SentLoras, on_worker
-from . import compiling
-from .kernels import ComfyKernel, apply_settings, linear_scratch_bytes
+from ..shared.torch_settings import apply_settings
+from ..shared.weight_patches import SentLoras
+from . import compiling, gguf_layers
+from .kernels import ComfyKernel, linear_scratch_bytes
+from .loras import install_loras
 from .patches import Patches, PatchFailed, blaming_patches, unknown_blocks
 from .text_cache import TextCache
 
@@ -42,7 +44,7 @@ class ComfyInputs(TypedDict):
     settings: dict[str, bool]  # of torch, which nodes may switch for one sampling
     compile: compiling.CompileOptions | None
     patches: SentPatches | None
-    dequantiser: gguf_files.SentDequantiser | None
+    dequantiser: SentDequantiser | None
 
 
 class ComfyResult(TypedDict):
@@ -53,7 +55,7 @@ class ComfyResult(TypedDict):
 class ComfyAdapter(ModelAdapter[ComfyInputs, ComfyResult]):
     def __init__(self, ctx: WorkerContext, origin: Origin) -> None:
         with mapping_model() as dtypes:
-            self._patcher = gguf_files.load(ctx, origin, dtypes) if origin["loader"] == GGUF else load(ctx, origin)
+            self._patcher = gguf_layers.load(ctx, origin, dtypes) if origin["loader"] == GGUF else load(ctx, origin)
         network = self._patcher.model.diffusion_model
         model = ComfyModel.of(network)
         assert model is not None, "the caller sends only what it knows how to split"
@@ -153,7 +155,7 @@ class ComfyAdapter(ModelAdapter[ComfyInputs, ComfyResult]):
         """This rank's shard or, without a `mesh`, the whole output as stock computes it."""
         arguments, sent = to_device(arguments, ctx.device), inputs["patches"]
         apply_settings(inputs["settings"])
-        gguf_files.use_dequantiser(inputs["dequantiser"])
+        gguf_layers.use_dequantiser(inputs["dequantiser"])
         with blaming_patches() if sent else nullcontext():
             patches = Patches(sent, self._modules, ctx.device, is_split=mesh is not None) if sent else None
             kernel, kernels = self._kernels_for(ctx, inputs)
@@ -175,7 +177,7 @@ class ComfyAdapter(ModelAdapter[ComfyInputs, ComfyResult]):
         return self._kernels[key]
 
     def set_loras(self, ctx: WorkerContext, loras: SentLoras, manager: WeightManager) -> None:
-        manager.set_patches(on_worker(loras, self._patcher, ctx))
+        manager.set_edits(install_loras(loras, self._patcher, ctx))
 
     def check_split(self, ctx: WorkerContext) -> None:
         """Split a tiny network of the same class, once per process, and compare with its unsplit result.

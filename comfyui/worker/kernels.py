@@ -10,9 +10,8 @@ from comfy.ldm.modules import attention
 
 from ...parallel.attention.kernels import Kernel, Need, repeat_heads
 from ...parallel.attention.partial import Partial
-from ..shared.gguf_files import GgufLinear
+from .gguf_layers import GgufLinear
 
-_MATMUL_SETTINGS = ("allow_fp16_accumulation",)
 _GGUF_BYTES_PER_VALUE = 12  # the steps of dequantising, and then a LoRA's update
 _INT8_CHUNK_BYTES = 1 << 28  # of a product that comfy-kitchen's plain int8 path scales at once
 
@@ -36,17 +35,6 @@ class ComfyKernel(Kernel):
         flat = [tensor.flatten(2) for tensor in (q, repeat_heads(k, q), repeat_heads(v, q))]
         options = {} if bias is None else {"mask": bias, "low_precision_attention": False}
         return Partial(self.function(*flat, q.shape[2], **options).reshape(q.shape), None)
-
-
-def torch_settings() -> dict[str, bool]:
-    """Switches that change the numbers of a product, and that nodes such as KJNodes' Model Patch Torch Settings set."""
-    return {name: getattr(torch.backends.cuda.matmul, name) for name in _MATMUL_SETTINGS}
-
-
-def apply_settings(settings: dict[str, bool]) -> None:
-    for name in _MATMUL_SETTINGS:
-        if getattr(torch.backends.cuda.matmul, name) != settings[name]:
-            setattr(torch.backends.cuda.matmul, name, settings[name])
 
 
 def linear_scratch_bytes(layer: Any, tokens: int, element_size: int, device: torch.device) -> int:

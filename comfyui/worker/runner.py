@@ -28,7 +28,7 @@ class ComfyRunner(TransformerRunner):
         dequantiser: Any = None,
     ) -> torch.Tensor | None:
         """The text connectors' output, from rank 0. They are a small share of a run, so they are not split."""
-        from ..shared.gguf_files import use_dequantiser
+        from .gguf_layers import use_dequantiser
 
         use_dequantiser(dequantiser)
         self.use_loras(ctx, loras, lora_version)

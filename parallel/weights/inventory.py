@@ -28,8 +28,8 @@ class ModelWeights:
 
 
 @dataclass(frozen=True)
-class Patch:
-    """A change to one weight, such as a LoRA's. Patches of equal `version` give the same result."""
+class WeightEdit:
+    """A change to one weight, such as a LoRA's. Edits of equal `version` give the same result."""
 
     version: object
     # Reads the weight from its module, where it is on the device, and returns a changed copy.
@@ -46,14 +46,14 @@ class Weight:
         self.dtype = None if dtype == stored.dtype else dtype
         self.stored_bytes, self.device_bytes = num_bytes(stored), num_bytes(stored, dtype)
         self.places: list[tuple[dict[str, Any], str]] = []  # more than one where weights are tied
-        self.patch: Patch | None = None
+        self.edit: WeightEdit | None = None
         self.kept: torch.Tensor | None = None  # ready on the device, between calls too
         self.generation = 0  # of the scan that found it
 
     @property
     def upload_bytes(self) -> int:
         """What crosses from the host each time that it is made ready."""
-        return self.stored_bytes + (self.patch.num_bytes if self.patch else 0)
+        return self.stored_bytes + (self.edit.num_bytes if self.edit else 0)
 
     @property
     def transit_bytes(self) -> int:
@@ -63,18 +63,18 @@ class Weight:
     @property
     def scratch_bytes(self) -> int:
         """What `ready` needs for a moment, beyond `transit_bytes`."""
-        if self.patch:
-            return _PATCH_BYTES_PER_VALUE * self.stored.numel() + self.patch.num_bytes
+        if self.edit:
+            return _PATCH_BYTES_PER_VALUE * self.stored.numel() + self.edit.num_bytes
         return min(self.stored_bytes, self.device_bytes) if self.dtype else 0
 
     def ready(self, uploaded: torch.Tensor) -> torch.Tensor:
         """Cast and patch a copy of `stored` that is on the device. A quantised weight stays quantised."""
         tensor = uploaded.to(self.dtype) if self.dtype else uploaded
-        if self.patch is None:
+        if self.edit is None:
             return tensor
         self.install(tensor)
         try:
-            return self.patch.apply()
+            return self.edit.apply()
         finally:
             self.restore()
 

@@ -13,7 +13,7 @@ import torch
 from .. import memory
 from ..group import Group
 from .budget import Budget
-from .inventory import ModelWeights, Patch, Weight, offload_order, scan
+from .inventory import ModelWeights, Weight, WeightEdit, offload_order, scan
 from .shards import Shard
 from .streams import Streamer
 
@@ -100,11 +100,11 @@ class WeightManager:
         if self.held_bytes > target:
             self._drop(self._outside)
 
-    def set_patches(self, patches: Mapping[str, Patch]) -> None:
-        """Use these patches, by weight name, and no others. Only weights whose patch changes are loaded again."""
-        changed = {weight for weight in self._weights if patches.get(weight.name) != weight.patch}
+    def set_edits(self, edits: Mapping[str, WeightEdit]) -> None:
+        """Use these edits, by weight name, and no others. Only weights whose edit changes are loaded again."""
+        changed = {weight for weight in self._weights if edits.get(weight.name) != weight.edit}
         for weight in self._weights:
-            weight.patch = patches.get(weight.name)
+            weight.edit = edits.get(weight.name)
         self._drop(list(changed))
         for shard in (shard for block in self._shards for shard in block):
             shard.stale |= changed.intersection(shard.weights)

@@ -8,7 +8,7 @@ from core.toy import ADAPTER, BLOCKS, WIDTH, Toy, ToyAdapter
 
 from splitreel.models.handle import TransformerHandle
 from splitreel.parallel.group import Group
-from splitreel.parallel.weights.inventory import ModelWeights, Patch
+from splitreel.parallel.weights.inventory import ModelWeights, WeightEdit
 from splitreel.parallel.weights.manager import WeightManager
 from splitreel.workers.caller import executors
 from splitreel.workers.caller.errors import WorkerError
@@ -167,7 +167,7 @@ def test_a_patch_reloads_only_its_weight_and_leaves_the_stored_one_alone(sharded
 
     def run(patches):
         group.traffic.reset()
-        manager.set_patches(patches)
+        manager.set_edits(patches)
         manager.shard(sharded)
         with rigs.forced_copies():
             manager.place(10**9)
@@ -175,9 +175,9 @@ def test_a_patch_reloads_only_its_weight_and_leaves_the_stored_one_alone(sharded
                 return model(x), group.traffic.uploaded_bytes
 
     base, everything = run({})
-    doubled, moved = run({"2.weight": Patch("double", lambda: model[2].weight * 2)})
+    doubled, moved = run({"2.weight": WeightEdit("double", lambda: model[2].weight * 2)})
     assert (everything, moved) == (4 * 34 * 33 * 4, 33 * 33 * 4)
-    assert run({"2.weight": Patch("double", lambda: model[2].weight * 2)})[1] == 0
+    assert run({"2.weight": WeightEdit("double", lambda: model[2].weight * 2)})[1] == 0
     assert torch.equal(run({})[0], base)
     plain[2].weight *= 2
     torch.testing.assert_close(doubled, plain(x))

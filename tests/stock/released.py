@@ -19,8 +19,9 @@ from stock.activations import META, released_call
 from splitreel.benchmarks.allocator import CountingAllocator
 from splitreel.benchmarks.machines import MACHINES
 from splitreel.benchmarks.released_files import write_transformer
+from splitreel.comfyui.caller import loras
 from splitreel.comfyui.caller.model_proxy import launch_model
-from splitreel.comfyui.shared import installation, loras
+from splitreel.comfyui.shared import installation
 from splitreel.comfyui.shared.loaders import mapping_model
 from splitreel.comfyui.worker import kernels
 from splitreel.comfyui.worker.runner import ComfyRunner

@@ -11,35 +11,18 @@ import uuid
 import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from functools import partial
-from typing import Any, TypedDict
+from typing import Any
 
-import comfy.weight_adapter
 import torch
 from blake3 import blake3
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ...parallel.group import as_bytes
 from ...parallel.packet import NotPlainData, check_plain, map_leaves
-from ...parallel.weights.inventory import Patch
 from ...workers.caller.input_cache import Versioned
-from ...workers.worker.context import WorkerContext
-from .gguf_files import GgufLinear
-from .merges import MergedFiles
+from ..shared.weight_patches import ADAPTERS, TENSOR_PREFIX, WeightPatches
 
-_ADAPTERS = {adapter.__name__: adapter for adapter in comfy.weight_adapter.adapters}
-_TENSOR_PREFIX = "\0tensor:"
 _THREADED_FROM_BYTES = 1 << 20
-
-Patches = dict[str, list[Any]]  # by weight name, as in `ModelPatcher.patches`
-
-
-class SentLoras(TypedDict):
-    """As a worker receives it."""
-
-    patches: Patches
-    bundles: list[dict[str, torch.Tensor]]
-    force_cast: bool
 
 
 @dataclass(eq=False)
@@ -55,7 +38,7 @@ _known_tensors = WeakIdKeyDictionary()  # to (digest, bundle)
 _bundles: weakref.WeakValueDictionary[str, _Bundle] = weakref.WeakValueDictionary()  # by digest
 
 
-def unsendable(patches: Patches) -> Iterator[str]:
+def unsendable(patches: WeightPatches) -> Iterator[str]:
     """The weights whose patches hold code, change their shape, or need the unpatched weights of the whole model."""
     for key, entries in patches.items():
         try:
@@ -66,7 +49,7 @@ def unsendable(patches: Patches) -> Iterator[str]:
             yield key
 
 
-def applied_by_stock(patches: Patches, model: torch.nn.Module) -> Patches:
+def applied_by_stock(patches: WeightPatches, model: torch.nn.Module) -> WeightPatches:
     """Loading skips buffers, and the weights of a module whose children have weights too, such as a block's table."""
 
     def is_applied(key: str) -> bool:
@@ -77,8 +60,8 @@ def applied_by_stock(patches: Patches, model: torch.nn.Module) -> Patches:
     return {key: entries for key, entries in patches.items() if is_applied(key)}
 
 
-def for_sending(patches: Patches, force_cast: bool, version: str) -> dict[str, Any]:
-    """In the caller: a call's argument for `on_worker`. It keeps no tensor alive."""
+def for_sending(patches: WeightPatches, force_cast: bool, version: str) -> dict[str, Any]:
+    """A call's argument, which a worker receives as `SentLoras`. It keeps no tensor alive."""
     fresh = _Bundle()
     used: dict[_Bundle, None] = {}
 
@@ -99,32 +82,6 @@ def for_sending(patches: Patches, force_cast: bool, version: str) -> dict[str, A
     return {"patches": Versioned("patches", version, lambda: plain), "bundles": bundles, "force_cast": force_cast}
 
 
-def on_worker(sent: SentLoras, patcher: Any, ctx: WorkerContext) -> dict[str, Patch]:
-    """Give `patcher` the patches from `for_sending`. Returns those for the weight manager, by the network's names."""
-    tensors = {digest: tensor for bundle in sent["bundles"] for digest, tensor in bundle.items()}
-    for module in patcher.model.modules():
-        for flag in ("comfy_cast_weights", "comfy_force_cast_weights"):
-            vars(module).pop(flag, None)
-            if sent["force_cast"] and hasattr(module, "comfy_cast_weights"):
-                setattr(module, flag, True)
-        if isinstance(module, GgufLinear):
-            module.patches = []
-    patcher.patches, patches, merged = {}, {}, MergedFiles(ctx.locate)
-    for key, entries in sent["patches"].items():
-        path, _, name = key.rpartition(".")
-        if not key.startswith("diffusion_model."):
-            continue
-        owner = patcher.model.get_submodule(path)
-        rebuilt, num_bytes = _rebuilt(entries, tensors, merged)
-        if isinstance(owner, GgufLinear) and owner.quantisation and name == "weight":
-            owner.patches = rebuilt
-            continue
-        patcher.patches[key] = rebuilt
-        apply = partial(patcher.patch_weight_to_device, key, ctx.device, return_weight=True)
-        patches[key.removeprefix("diffusion_model.")] = Patch(entries, apply, num_bytes)
-    return patches
-
-
 def _kind_of(patch: object) -> str | None:
     return patch[0] if isinstance(patch, tuple) and isinstance(patch[0], str) else None
 
@@ -137,35 +94,12 @@ def _reshapes(patch: Any, key: str) -> bool:
 
 def _without_adapters(entries: list[Any]) -> list[Any]:
     def plain(leaf: Any) -> Any:
-        if _ADAPTERS.get(type(leaf).__name__) is not type(leaf):
+        if ADAPTERS.get(type(leaf).__name__) is not type(leaf):
             return leaf
         # Every adapter lists the keys of the whole file, which only loading needs.
         return {"adapter": type(leaf).__name__, "fields": {**vars(leaf), "loaded_keys": None}}
 
     return map_leaves(entries, plain)
-
-
-def _rebuilt(entries: list[Any], tensors: dict[str, torch.Tensor], merged: MergedFiles) -> tuple[list[Any], int]:
-    """One weight's patches as ComfyUI holds them, and the bytes of their tensors."""
-    sizes = []
-
-    def to_tensor(leaf: Any) -> Any:
-        if not (isinstance(leaf, str) and leaf.startswith(_TENSOR_PREFIX)):
-            return leaf
-        sizes.append(tensors[leaf].nbytes)
-        return tensors[leaf]
-
-    def rebuild(strength: float, patch: Any, *rest: Any) -> tuple[Any, ...]:
-        if isinstance(patch, dict):
-            adapter = object.__new__(_ADAPTERS[patch["adapter"]])
-            vars(adapter).update(patch["fields"])
-            patch = adapter
-        elif isinstance(patch, list):  # another model's weight, and then that model's own patches
-            patch = [merged.restore(patch[0]), *(rebuild(*entry) for entry in patch[1:])]
-            sizes.append(patch[0][0].nbytes)
-        return strength, patch, *rest
-
-    return [rebuild(*entry) for entry in map_leaves(entries, to_tensor)], sum(sizes)
 
 
 def _as_argument(bundle: _Bundle) -> Versioned:
@@ -177,4 +111,4 @@ def _digest(tensor: torch.Tensor) -> str:
     data = as_bytes(tensor.detach().cpu().contiguous()).numpy()
     threads = blake3.AUTO if len(data) >= _THREADED_FROM_BYTES else 1
     hasher = blake3(f"{tensor.dtype} {list(tensor.shape)}".encode(), max_threads=threads)
-    return _TENSOR_PREFIX + hasher.update(data.data).hexdigest(16)
+    return TENSOR_PREFIX + hasher.update(data.data).hexdigest(16)

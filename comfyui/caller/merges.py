@@ -2,25 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any
 
 import torch
 
-from ...parallel.files import FileRef, file_ref
+from ...parallel.files import file_ref
 from ...parallel.weights.checkpoint import map_safetensors
-from .likeness import looks_like
-from .loaders import model_name
+from ..shared.likeness import looks_like
+from ..shared.loaders import model_name
+from ..shared.weight_patches import MergedWeight, WeightPatches
 
 
-class MergedWeight(TypedDict):
-    merged_from: FileRef
-    name: str
-    dtype: torch.dtype  # to which the other model's loader cast it
-
-
-def by_file(patches: dict[str, list[Any]], files: Iterable[Path]) -> dict[str, list[Any]]:
+def by_file(patches: WeightPatches, files: Iterable[Path]) -> WeightPatches:
     """`patches` with a `MergedWeight` in place of each merged weight that one of `files` holds."""
     if not any(isinstance(patch, list) for entries in patches.values() for _, patch, *_ in entries):
         return patches
@@ -42,18 +37,3 @@ def by_file(patches: dict[str, list[Any]], files: Iterable[Path]) -> dict[str, l
         ]
 
     return {key: rewrite(key, entries) for key, entries in patches.items()}
-
-
-class MergedFiles:
-    """On a worker: maps each file once."""
-
-    def __init__(self, locate: Callable[[FileRef], Path]) -> None:
-        self._locate = locate
-        self._mapped: dict[str, dict[str, torch.Tensor]] = {}
-
-    def restore(self, weight: MergedWeight) -> tuple[torch.Tensor, Any]:
-        """The mapped weight, and the function that ComfyUI calls on its float32 copy."""
-        ref = weight["merged_from"]
-        if ref["path"] not in self._mapped:
-            self._mapped[ref["path"]] = map_safetensors(self._locate(ref))
-        return self._mapped[ref["path"]][weight["name"]], lambda copy, **_: copy.to(weight["dtype"]).to(copy.dtype)

@@ -8,13 +8,16 @@ QUICK := tests/core tests/magi2/test_transformers.py tests/pipelines/test_split.
 # The tests start a hundred workers, each of which would otherwise compile ComfyUI anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: test quick gpu-check lint demo programs
+.PHONY: test release-check quick gpu-check lint demo programs
 
 test: lint programs
-	$(BIN)/pytest --numprocesses 2 --dist loadgroup
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup -m "not release"
+
+release-check: lint programs
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup -m release
 
 quick: lint
-	$(BIN)/pytest -q -m "not comfyui" $(QUICK)
+	$(BIN)/pytest -q -m "not comfyui and not release" $(QUICK)
 
 gpu-check:
 	$(GPU_PYTHON) tests/gpu_check.py $(PARTS)

@@ -1,5 +1,6 @@
 """Fixtures for the whole suite. Starting workers is most of its time, so pools and the server are shared."""
 
+import gc
 import os
 from contextlib import ExitStack
 
@@ -9,12 +10,14 @@ import torch
 from splitreel.comfyui.shared.installation import find_installation
 from splitreel.workers.caller import executors
 from splitreel.workers.caller.config import ParallelConfig
+from support import fork_server
 from support.comfy_server import NO_COMFYUI, ComfyServer
 
 # Workers can build the runners of any test module: "tests.core.runners:Probe" is in tests/core/runners.py.
 # On tiny tensors, more threads only wait for each other, and take the cores from the other processes.
 os.environ.update(OMP_NUM_THREADS="1", SPLITREEL_THREADS="1")
 torch.set_num_threads(1)
+fork_server.install()
 
 
 @pytest.hookimpl(tryfirst=True)  # before xdist reads the groups
@@ -26,6 +29,10 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.skip(reason=NO_COMFYUI))
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="no CUDA or ROCm device"))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each collection would walk every library's objects
 
 
 @pytest.fixture(scope="session")

@@ -94,7 +94,7 @@ def test_a_worker_that_dies_while_idle_is_replaced_unnoticed(probe):
 
 
 def test_when_one_rank_dies_at_the_start_the_others_go_too(probe, monkeypatch):
-    spawn, started = rendezvous._spawn, []
+    spawn, started = rendezvous.spawn, []
 
     def spawn_and_kill_the_second(*arguments):
         started.append(spawn(*arguments))
@@ -104,7 +104,7 @@ def test_when_one_rank_dies_at_the_start_the_others_go_too(probe, monkeypatch):
 
     probe.executor.stop()
     with monkeypatch.context() as patch, pytest.raises(WorkerError, match=r"rank 1 \(cpu\).*while starting"):
-        patch.setattr(rendezvous, "_spawn", spawn_and_kill_the_second)
+        patch.setattr(rendezvous, "spawn", spawn_and_kill_the_second)
         probe.call("identity")
     assert_gone([process.pid for process in started])
 

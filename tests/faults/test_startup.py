@@ -29,7 +29,7 @@ sys.modules[spec.name] = importlib.util.module_from_spec(spec)
 spec.loader.exec_module(sys.modules[spec.name])
 part = lambda name: importlib.import_module(f"{spec.name}.{name}")
 windows = types.SimpleNamespace(**vars(sys) | {"platform": "win32"})
-part("parallel.channel").sys = part("parallel.packet").sys = part("workers.caller.rendezvous").sys = windows
+part("parallel.channel").sys = part("parallel.packet").sys = part("workers.caller.spawn").sys = windows
 config = part("workers.caller.config").ParallelConfig("cpu:2")
 probe = part("workers.caller.model_handle").ModelHandle(config, "tests.core.runners:Probe", {})
 print(probe.call("total", {"value": torch.ones(10**5)})[1].sum().item(), *probe.call("whereabouts")[1], sep="|")
@@ -56,7 +56,7 @@ def test_a_worker_sees_the_callers_list_of_gpus(monkeypatch, visible):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
     monkeypatch.setenv("PYTORCH_CUDA_ALLOC_CONF", "backend:cudaMallocAsync,max_split_size_mb:64")
     device_set = DeviceSet(parse_devices("1", visible.count(",") + 1))
-    process = rendezvous._spawn(device_set, "\0nobody listens", "", 0, device_set.local[0].gpu)
+    process = rendezvous.spawn(device_set, "\0nobody listens", "", 0, device_set.local[0].gpu)
     try:
         environment = psutil.Process(process.pid).environ()
     finally:

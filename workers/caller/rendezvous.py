@@ -3,25 +3,21 @@
 from __future__ import annotations
 
 import hmac
-import json
 import os
 import secrets
 import select
 import socket
-import subprocess
-import sys
 import time
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
-from pathlib import Path
-from typing import Any, cast
+from contextlib import ExitStack
+from typing import cast
 
-from ...parallel.channel import Address, Channel, listen_locally
+from ...parallel.channel import Channel, listen_locally
 from ..protocol import Admission, Deadlines, Hello, Ping, versions
 from .clusters import Cluster
 from .config import DeviceSet
-from .devices import worker_environment
 from .errors import WorkerError
+from .spawn import spawn
 from .worker_handle import WorkerHandle
 
 _HELLO_BYTES = 1 << 16
@@ -47,7 +43,7 @@ def rendezvous(
         if device_set.cluster:
             listeners.append(stack.enter_context(_listen_for_hosts(device_set.cluster)))
         for rank, device in enumerate(device_set.local):
-            workers[rank].process = _spawn(device_set, address, token, rank, device.gpu)
+            workers[rank].process = spawn(device_set, address, token, rank, device.gpu)
         while absent := [worker for worker in workers if worker.channel is None]:
             poll()
             _check_absent(absent, device_set, deadlines, time.monotonic() - start, strangers)
@@ -70,22 +66,6 @@ def rendezvous(
             for worker in workers:
                 if worker.channel and worker.process is None:
                     worker.channel.send(Ping())
-
-
-def _spawn(device_set: DeviceSet, address: Address, token: str, rank: int, gpu: int | None) -> subprocess.Popen[bytes]:
-    command = [sys.executable, *["-s"] * sys.flags.no_user_site, str(Path(__file__).parents[1] / "worker" / "boot.py")]
-    environment = worker_environment(device_set.local, os.environ)
-    if device_set.cluster is None:
-        environment.update(NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
-    # In a process group of its own, a stopped worker is hung up by the system when its parent dies.
-    own_group: dict[str, Any] = {"process_group": 0} if sys.platform != "win32" and sys.version_info >= (3, 11) else {}
-    process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=2, env=environment, **own_group)
-    settings = {"parent": os.getpid(), "address": address, "token": token, "rank": rank, "gpu": gpu}
-    assert process.stdin is not None
-    with suppress(OSError):  # a worker that has already died is reported by its exit code
-        process.stdin.write(json.dumps(settings).encode() + b"\n")
-        process.stdin.flush()
-    return process
 
 
 def _listen_for_hosts(cluster: Cluster) -> socket.socket:

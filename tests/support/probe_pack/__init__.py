@@ -1,5 +1,6 @@
 """A node pack for the tests. ComfyUI loads it beside Splitreel."""
 
+import gc
 import importlib
 import importlib.abc
 import importlib.util
@@ -111,5 +112,7 @@ if "comfy" in sys.modules and str(TESTS) not in sys.path:
     sys.path.append(str(TESTS))
     sys.meta_path.insert(0, Alias())
     sys.modules["server"].PromptServer.instance.routes.get("/test/pool")(pool_status)
+    resolve("support.fork_server:install")()
+    gc.freeze()  # ComfyUI collects after prompts, and would walk every library's objects each time
 
 NODE_CLASS_MAPPINGS = {node.__name__: node for node in (TestCall, TestMake, TestText, TestScaleOutputs, TestLoader)}

@@ -64,6 +64,7 @@ def test_bad_arguments_are_refused_before_anything_runs(words, message, capsys):
     assert message in capsys.readouterr().err
 
 
+@pytest.mark.release
 @pytest.mark.parametrize(
     ("name", "only"),
     [
@@ -105,6 +106,7 @@ def with_dependencies(*names):
     return {each.name for each in seen}
 
 
+@pytest.mark.release
 @pytest.mark.skipif(os.name == "nt", reason="symbolic links need privileges on Windows")
 def test_gpu_check_needs_only_torch_safetensors_and_pytest(tmp_path):
     root = tmp_path / "bare"

@@ -53,6 +53,7 @@ def peak_growth(comfy, count, weights):
     return max(sizes) - sizes[0], list(zip(call.result(), grown, strict=True))
 
 
+@pytest.mark.release
 @pytest.mark.parametrize("weights", ["shard", "stream"])
 def test_an_added_worker_costs_little_host_memory(comfy, checkpoint_bytes, weights):
     assert checkpoint_bytes >= 1e9
@@ -65,6 +66,7 @@ def test_an_added_worker_costs_little_host_memory(comfy, checkpoint_bytes, weigh
         assert abs(private - held) < 0.1 * checkpoint_bytes
 
 
+@pytest.mark.release
 def test_five_rounds_of_loading_and_freeing_return_to_the_start(comfy, checkpoint_bytes):
     assert_next_prompt_is_right(comfy, parallel_config(2, "shard"))
     pids = emptied(comfy, 2)

@@ -18,7 +18,7 @@ from support.graphs import LtxGraph
 from support.ltx_files import FILES
 from support.processes import alive, assert_gone
 
-pytestmark = pytest.mark.comfyui
+pytestmark = [pytest.mark.comfyui, pytest.mark.release]
 
 JOBS = int(os.environ.get("SPLITREEL_SOAK_JOBS", 24))
 NAMES = ["video", "2.3", "2.5"]

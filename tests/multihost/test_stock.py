@@ -9,7 +9,7 @@ from splitreel.comfyui.shared.installation import find_installation
 from support.comfy_server import ComfyServer
 from support.graphs import LtxGraph, error
 
-pytestmark = [pytest.mark.multihost, pytest.mark.comfyui]
+pytestmark = [pytest.mark.multihost, pytest.mark.comfyui, pytest.mark.release]
 
 
 def test_a_stock_graph_with_a_lora_runs_on_two_hosts_and_one_with_a_patch_stays_on_this_one(further_host, tmp_path):

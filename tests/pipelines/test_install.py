@@ -13,6 +13,8 @@ import pytest
 
 from support.ltx_folders import read_mp4
 
+pytestmark = pytest.mark.release
+
 CHECKOUT = Path(__file__).parents[2]
 OFFLINE = ["--quiet", "--no-index", "--no-deps", "--no-build-isolation"]
 

@@ -25,6 +25,7 @@ def test_a_text_encoder_stays_in_its_file(ltx_folder, family):
     assert mapped_share(pipe.text_encoder) == 1
 
 
+@pytest.mark.release
 def test_a_52_gb_folder_makes_a_clip_in_under_6_gb_of_private_memory(ltx_folder, tmp_path):
     """With the transformer of LTX-Video 13B, in float32."""
     folder = shutil.copytree(ltx_folder("ltx-video"), tmp_path / "model")

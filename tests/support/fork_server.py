@@ -62,7 +62,8 @@ class ForkedPopen(subprocess.Popen):
 
 def fork(command, environment, stdin):
     *python, script = command
-    key = (*python, *sorted(item for item in environment.items() if item[0].startswith(READ_EARLY)))
+    network = os.readlink("/proc/thread-self/ns/net")  # the multihost tests move between namespaces
+    key = (*python, network, *sorted(item for item in environment.items() if item[0].startswith(READ_EARLY)))
     if key not in _servers:
         ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         ours.settimeout(300)

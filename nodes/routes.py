@@ -18,6 +18,7 @@ from ..prompts.findings import check
 from ..prompts.knowledge import LAUNCHER
 from ..prompts.reading import prompt_in, read_document
 from ..prompts.rewiring import rewire
+from ..prompts.signs import family_names
 from ..workers.caller import executors
 from ..workers.caller.executor import Executor
 
@@ -80,8 +81,13 @@ def _plan(body: bytes) -> dict[str, Any]:
     reset = [node_id for node_id, node in launchers.items() if devices_fault(node["inputs"].get("devices"))]
     for node_id in reset:
         launchers[node_id]["inputs"]["devices"] = "auto"
-    rewiring = rewire(prompt, fixed=fixed if isinstance(fixed, list) else ())
-    return asdict(rewiring) | {"reset": reset, "findings": [*map(asdict, check(prompt))], "prompt": prompt}
+    rewiring = rewire(prompt, fixed=[*map(str, fixed)] if isinstance(fixed, list) else ())
+    return asdict(rewiring) | {
+        "reset": reset,
+        "findings": [*map(asdict, check(prompt))],
+        "prompt": prompt,
+        "families": family_names(),
+    }
 
 
 async def _announce_changes(server: PromptServer) -> None:

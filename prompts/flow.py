@@ -1,16 +1,19 @@
-"""Where each sampler's model and each decoder's VAE come from, and whether they pass a launcher on the way."""
+"""Which loaders give a model, a VAE or a text encoder that belongs behind a launcher, and whether it passes one."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
-from graphlib import CycleError, TopologicalSorter
-from typing import NamedTuple, TypeVar
+from collections.abc import Callable, Collection, Iterable
+from functools import cache
+from typing import NamedTuple
 
 from . import knowledge
-from .knowledge import LAUNCHER, SOCKETS, Kind, class_of
-from .reading import Link, Prompt, links_into, title_of
+from .clues import Clues
+from .graph import Few, Graph, few
+from .knowledge import LAUNCHER, Kind, class_of
+from .reading import Link, Node, Prompt
+from .signs import OTHER, PIPELINE, UNNAMED, Signs
 
-T = TypeVar("T")
+_TYPES = {"model": ("MODEL", "SPLITREEL_PIPELINE", None), "vae": ("VAE", None), "clip": ("CLIP", None)}
 
 
 class Origin(NamedTuple):
@@ -19,131 +22,159 @@ class Origin(NamedTuple):
 
 
 class Use(NamedTuple):
-    """A sampler or a decoder, with one of the loaders that may feed it."""
+    """A sampler, a decoder or an encoder, with one of the loaders that may feed it."""
 
     user: str
     origin: Origin
-    family: str | None  # None if the launcher has nothing to offer it
 
 
-class Flow:
-    def __init__(self, prompt: Prompt) -> None:
-        self.prompt = prompt
-        self.links = {
-            node_id: {name: link for name, link in links_into(node).items() if link[0] in prompt}
-            for node_id, node in prompt.items()
-        }
-        self._order = self._sorted()
-        self._carriers: dict[tuple[str, Kind], list[str]] = {}
-        self.launchers = [node_id for node_id, node in prompt.items() if class_of(node) == LAUNCHER]
-        samplers = {each for each in prompt if knowledge.is_sampler(prompt[each], [*self.links[each]])}
-        self._origins = {kind: self._trace(kind) for kind in SOCKETS}
-        self._samplers = self._gather("latent", lambda each: each if each in samplers else None, stop=True)
-        self._families = self._gather("conditioning", lambda each: knowledge.family_of_conditioning(prompt[each]))
+class Flow(Graph):
+    def __init__(self, prompt: Prompt, clues: Clues | None = None) -> None:
+        super().__init__(prompt)
+        self._clues = clues or Clues()
+        self._family_of_file = cache(self._read_family_of_file)
+        self._gives_own_type = cache(lambda node_id: knowledge.gives_own_type(prompt[node_id]))
+        self.samplers, self.decoders = self._nodes(knowledge.is_sampler), self._nodes(knowledge.is_decoder)
+        self.encoders = self._nodes(knowledge.is_encoder)
+        self._text_nodes = self._nodes(lambda _, linked: knowledge.takes(linked, "clip"))
+        self._behind = self.forwards("latent", {each: (each,) for each in self.samplers}, nearest=True)
 
-        self.foreign: list[Use] = []  # of a family that the launcher splits, but in types that it cannot take
-        self.samplings = [use for each in prompt if each in samplers for use in self._samplings_of(each)]
-        self._by_sampler: dict[str, list[Use]] = {}
-        for use in self.samplings:
-            self._by_sampler.setdefault(use.user, []).append(use)
-        decoders = [each for each in prompt if knowledge.is_decoder(prompt[each], [*self.links[each]])]
-        self.decodes = [use for each in decoders for use in self._decodes_of(each)]
+        self.foreign: set[Link] = set()  # models of a family that the launcher splits, in types that it cannot take
+        self.supported: dict[Kind, set[Link]] = {"model": self._supported_models()}  # loaders' outputs
+        self.origins = {"model": self._trace("model")}  # by kind, then by node: a few of the loaders that feed it
+        self.users: dict[Kind, list[str]] = {"model": [each for each in self.samplers if self._samples(each)]}
+
+        fed_by_latents = self._feeding("latent")
+        fed_by_conditioning = self._feeding("conditioning")
+        self.encoders = [each for each in self.encoders if each in fed_by_latents or each in fed_by_conditioning]
+        # Several image models use a video model's VAE, and their one frame would gain nothing.
+        decoders = [each for each in self.decoders if not self._behind[each] or self._decodes_video(each)]
+        self.users["vae"] = list(dict.fromkeys(decoders + self.encoders))
+        self.users["clip"] = [each for each in self._text_nodes if each in fed_by_conditioning]
+        self.supported["vae"] = self._supported_vaes()
+        self.supported["clip"] = {each for each in self.loaders(self.users["clip"], "clip") if self._fits(each, "clip")}
+        self.origins |= {"vae": self._trace("vae"), "clip": self._trace("clip")}
 
     def uses(self, kind: Kind) -> list[Use]:
-        """Those that belong behind a launcher."""
-        return [use for use in (self.samplings if kind == "model" else self.decodes) if use.family]
+        """Those that belong behind a launcher: a few for each user, and first those that pass none."""
+        origins, supported = self.origins[kind], self.supported[kind]
+        return [Use(user, each) for user in self.users[kind] for each in origins[user] if each.output in supported]
 
-    def samplings_behind(self, decoder: str) -> list[Use]:
-        """Those whose result `decoder` may be given."""
-        return [use for sampler in sorted(self._samplers[decoder]) for use in self._by_sampler.get(sampler, ())]
+    def loaders(self, users: Collection[str], kind: Kind, past_launchers: bool = True) -> list[Link]:
+        """Every loader's output from which `kind` reaches `users`."""
+        on_the_way = {*users, *(source for source, _ in self.paths(users, kind, past_launchers))}
+        on_the_way -= set(() if past_launchers else self.launchers)
+        nodes = (each for each in self.prompt if each in on_the_way)
+        return list(dict.fromkeys(link for each in nodes for link in self.loaded(each, kind)))
 
-    def paths(self, users: Iterable[str], kind: Kind, past_launchers: bool) -> set[Link]:
-        """Every link along which `kind` reaches `users`."""
-        found: set[Link] = set()
-        waiting, seen = list(users), set()
-        while waiting:
-            if (node_id := waiting.pop()) not in seen:
-                seen.add(node_id)
-                links = self._carrying(node_id, kind)
-                found.update(links)
-                waiting += [
-                    source for source, _ in links if past_launchers or class_of(self.prompt[source]) != LAUNCHER
-                ]
-        return found
+    def models_behind(self, node_id: str) -> Few[Origin]:
+        """Of the samplers whose result this node may be given."""
+        sources = self.carrying(node_id, "latent").values()
+        samplers = few(sampler for source, _ in sources for sampler in self._behind[source])
+        return few(origin for sampler in samplers for origin in self.origins["model"][sampler])
 
-    def upstream(self, node_id: str) -> set[Link]:
-        """Every output that a node depends on."""
-        found, waiting = set[Link](), [node_id]
-        while waiting:
-            new = set(self.links[waiting.pop()].values()) - found
-            found |= new
-            waiting += [source for source, _ in new]
-        return found
+    def _nodes(self, test: Callable[[Node, Collection[str]], bool]) -> list[str]:
+        return [node_id for node_id, node in self.prompt.items() if test(node, self.links[node_id])]
 
-    def _sorted(self) -> list[str]:
-        sources = {node_id: [source for source, _ in links.values()] for node_id, links in self.links.items()}
-        try:
-            return list(TopologicalSorter(sources).static_order())
-        except CycleError as error:
-            names = " -> ".join(f'"{title_of(self.prompt[each])}" (#{each})' for each in error.args[1][:8])
-            raise ValueError(f"Its links form a cycle: {names}. Remove one of those links.") from None
+    def _samples(self, sampler: str) -> bool:
+        return any(origin.output in self.supported["model"] for origin in self.origins["model"][sampler])
 
-    def _carrier_names(self, node_id: str, kind: Kind) -> list[str]:
-        if (node_id, kind) not in self._carriers:
-            self._carriers[node_id, kind] = knowledge.carriers([*self.links[node_id]], kind)
-        return self._carriers[node_id, kind]
+    def _decodes_video(self, decoder: str) -> bool:
+        return any(origin.output in self.supported["model"] for origin in self.models_behind(decoder))
 
-    def _carrying(self, node_id: str, kind: Kind) -> list[Link]:
-        return [self.links[node_id][name] for name in self._carrier_names(node_id, kind)]
+    def _feeding(self, kind: Kind) -> set[str]:
+        """The nodes from which `kind` reaches a sampler of a supported model, but not through another sampler."""
+        found, others = set(self.users["model"]), set(self.samplers) - set(self.users["model"])
+        for node_id in reversed(self.order):
+            if node_id in found and node_id not in others:
+                found.update(source for source, _ in self.carrying(node_id, kind).values())
+        return found - others
 
-    def _trace(self, kind: Kind) -> dict[str, frozenset[Origin]]:
-        """By node: the origins of what its inputs bring of `kind`."""
-        origins: dict[str, frozenset[Origin]] = {}
+    def _trace(self, kind: Kind) -> dict[str, Few[Origin]]:
+        origins: dict[str, Few[Origin]] = {}
+        supported = self.supported[kind]
 
-        def through(name: str, link: Link) -> frozenset[Origin]:
+        def through(name: str, link: Link) -> Iterable[Origin]:
             source = link[0]
             if class_of(self.prompt[source]) == LAUNCHER:
-                return frozenset(Origin(origin.output, source) for origin in origins[source])
-            if self._carrier_names(source, kind) or knowledge.is_bundle(name, self.prompt[source]):
-                return origins[source]
-            return frozenset([Origin(link, None)])
+                return (Origin(origin.output, source) for origin in origins[source])
+            return [Origin(link, None)] if self.is_loader(name, source, kind) else origins[source]
 
-        for node_id in self._order:
-            links = self.links[node_id]
-            origins[node_id] = _union([through(name, links[name]) for name in self._carrier_names(node_id, kind)])
+        for node_id in self.order:
+            found = [origin for name, link in self.carrying(node_id, kind).items() for origin in through(name, link)]
+            origins[node_id] = few(sorted(found, key=lambda each: (each.output not in supported, bool(each.launcher))))
         return origins
 
-    def _gather(self, kind: Kind, mark: Callable[[str], T | None], stop: bool = False) -> dict[str, frozenset[T]]:
-        """By node: the marks of the nodes along which `kind` reaches it. With `stop`, only the nearest."""
-        found: dict[str, frozenset[T]] = {}
-        for node_id in self._order:
-            own = mark(node_id)
-            parts = [] if stop and own else [found[source] for source, _ in self._carrying(node_id, kind)]
-            found[node_id] = _union([*parts, frozenset([own])] if own else parts)
+    def _supported_models(self) -> set[Link]:
+        """The surest sign decides: the file's header, the text encoder, the file's name, conditioning, the VAE."""
+        prompt, samplers, found = self.prompt, self.samplers, set[Link]()
+
+        def of_samplers(by_node: dict[str, Few[Signs]]) -> dict[Link, Few[Signs]]:
+            return self.backwards("model", {each: by_node.get(each, ()) for each in samplers})
+
+        texts = self._by_loaders(self._text_nodes, "clip", lambda each: knowledge.family_of_text_encoder(prompt[each]))
+        text_encoders = of_samplers(self.forwards("conditioning", texts, nearest=True))
+        marks = {each: _known(knowledge.family_of_conditioning(node)) for each, node in prompt.items()}
+        conditioning = of_samplers(self.forwards("conditioning", marks))
+        decoded: dict[str, Few[Signs]] = {}
+        for decoder, signs in self._by_loaders(self.decoders, "vae", self._family_of_vae).items():
+            decoded |= {sampler: few(decoded.get(sampler, ()) + signs) for sampler in self._behind[decoder]}
+        vaes = of_samplers(decoded)
+        stock_users = self.paths((each for each in samplers if knowledge.takes_conditioning(prompt[each])), "model")
+
+        for output in self.loaders(samplers, "model"):
+            in_header, by_name = self._family_of_file(output[0], "model")
+            by_vae = _first(
+                each for each in vaes[output] if not (each.vae_is_shared and OTHER in text_encoders[output])
+            )
+            family = in_header or _first(text_encoders[output]) or by_name or _first(conditioning[output]) or by_vae
+            if family not in (None, OTHER):
+                fits = self._fits(output, "model") and (output in stock_users or family in (PIPELINE, UNNAMED))
+                (found if fits else self.foreign).add(output)
         return found
 
-    def _samplings_of(self, sampler: str) -> Iterator[Use]:
-        for origin in sorted(self._origins["model"][sampler], key=str):
-            family = knowledge.family_by_name(self.prompt[origin.output[0]]) or min(
-                self._families[sampler], default=None
-            )
-            yield self._use(sampler, origin, family)
+    def _supported_vaes(self) -> set[Link]:
+        sampled = self.paths([*self.encoders, *filter(self._decodes_video, self.decoders)], "vae")
+        found = set()
+        for output in self.loaders(self.users["vae"], "vae"):
+            family = self._family_of_vae(output[0])
+            if self._fits(output, "vae") and (output in sampled if family is None else family is not OTHER):
+                found.add(output)
+        return found
 
-    def _decodes_of(self, decoder: str) -> Iterator[Use]:
-        sampled = min((use.family for use in self.samplings_behind(decoder) if use.family), default=None)
-        for origin in sorted(self._origins["vae"][decoder], key=str):
-            loader = self.prompt[origin.output[0]]
-            family = (knowledge.family_by_name(loader) or sampled) if knowledge.is_video_vae(loader) else None
-            # Several image models use Wan's VAE, and their one frame would gain nothing.
-            is_borrowed = family == "Wan" and not sampled and self._samplers[decoder]
-            yield self._use(decoder, origin, None if is_borrowed else family)
+    def _by_loaders(
+        self, users: Iterable[str], kind: Kind, family_of: Callable[[str], Signs | None]
+    ) -> dict[str, Few[Signs]]:
+        """By user: the families of the loaders that feed it."""
+        family_of = cache(family_of)
+        marks = {
+            each: few(family for loader, _ in self.loaded(each, kind) for family in _known(family_of(loader)))
+            for each in self.prompt
+        }
+        reached = self.forwards(kind, marks)
+        return {each: reached[each] for each in users}
 
-    def _use(self, user: str, origin: Origin, family: str | None) -> Use:
-        if family == "Wan" and knowledge.has_own_types(self.prompt[user], self.prompt[origin.output[0]]):
-            self.foreign.append(Use(user, origin, family))
-            family = None
-        return Use(user, origin, None if family == "other" else family)
+    def _family_of_vae(self, loader: str) -> Signs | None:
+        in_header, by_name = self._family_of_file(loader, "vae")
+        return in_header or by_name
+
+    def _read_family_of_file(self, loader: str, kind: Kind) -> tuple[Signs | None, Signs | None]:
+        """By its header or the user's word, and by its name."""
+        node = self.prompt[loader]
+        if kind == "model" and loader in self._clues.loaders:
+            return UNNAMED, None
+        by_name = OTHER if kind == "vae" and not knowledge.is_video_vae(node) else knowledge.family_by_name(node)
+        return self._clues.family_in_files(knowledge.file_paths(node), kind), by_name
+
+    def _fits(self, output: Link, kind: Kind) -> bool:
+        """Whether the launcher's socket takes that output."""
+        stated = self._clues.output_type(class_of(self.prompt[output[0]]), output[1])
+        return stated in _TYPES[kind] and not self._gives_own_type(output[0])
 
 
-def _union(parts: list[frozenset[T]]) -> frozenset[T]:
-    return parts[0] if len(parts) == 1 else frozenset[T]().union(*parts)
+def _known(family: Signs | None) -> Few[Signs]:
+    return (family,) if family else ()
+
+
+def _first(signs: Iterable[Signs]) -> Signs | None:
+    return next((family for family in signs if family is not OTHER), None)

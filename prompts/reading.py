@@ -10,6 +10,7 @@ Prompt = dict[str, Node]
 Link = tuple[str, int]  # a node's id and one of its outputs
 
 MOST_BYTES, MOST_NODES, MOST_DEPTH = 32 << 20, 10_000, 64
+_LONGEST_TITLE = 120
 _EXPORT = "In ComfyUI, save the graph with File > Export (API)."
 
 
@@ -54,7 +55,8 @@ def links_into(node: Node) -> dict[str, Link]:
 
 def title_of(node: Node) -> str:
     meta = node.get("_meta")
-    return str(meta.get("title") or "" if isinstance(meta, dict) else "") or node.get("class_type") or "unnamed"
+    title = meta.get("title") if isinstance(meta, dict) else None
+    return str(title or node.get("class_type") or "unnamed")[:_LONGEST_TITLE]
 
 
 def _check_depth(document: Any) -> None:

@@ -33,7 +33,7 @@ export async function addLauncher() {
   if (plan.reset.length) tell("info", "Its devices were not this machine's, and are now auto.");
   if (added.length || mended.length || warnings.length) return;
   if (plan.findings.length) tell("info", "All sampling and decoding in this graph has its launcher already.");
-  else tell("info", "No LTX or Wan model is in use in this graph. Muted and bypassed nodes do not count.");
+  else tell("info", `No ${plan.families} model is in use in this graph. Muted and bypassed nodes do not count.`);
 }
 
 /** The prompt as it would be with these nodes neither muted nor bypassed. */

@@ -43,7 +43,7 @@ def on_queued(request: dict[str, Any]) -> dict[str, Any]:
 
 
 def launcher_faults(launcher_id: str, devices: object) -> Iterator[str]:
-    yield from (finding.text for finding in broken_launchers(_queued.get({})) if finding.node == launcher_id)
+    yield from (text for node_id, _, text in broken_launchers(_queued.get({})) if node_id == launcher_id)
     if fault := devices_fault(devices):
         yield f'{fault} "Splitreel: add launcher to this graph", in the Edit menu, resets it.'
 
@@ -60,5 +60,5 @@ def devices_fault(devices: object) -> str | None:
 def pipeline_folders_of(node_id: str) -> list[str]:
     """The folders that a queued pipeline node may be given."""
     prompt = _queued.get({})
-    loaders = [prompt[use.origin.output[0]] for use in Flow(prompt).samplings if use.user == node_id]
+    loaders = [prompt[use.origin.output[0]] for use in Flow(prompt).uses("model") if use.user == node_id]
     return [folder for loader in loaders if isinstance(folder := loader["inputs"].get("folder"), str)]

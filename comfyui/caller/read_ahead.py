@@ -30,8 +30,9 @@ def read_later_models(launcher_id: str | None, present: Path) -> None:
 def later_files(launcher_id: str | None) -> list[Path]:
     """Of the launched models that sample what this launcher's model has made."""
     flow = Flow(running_prompt().nodes)
-    others = [use for use in flow.samplings if use.origin.launcher not in (None, launcher_id)]
-    loaders = [flow.prompt[use.origin.output[0]] for use in others if (launcher_id, 0) in flow.upstream(use.user)]
+    later = flow.downstream(each for each, links in flow.links.items() if (launcher_id, 0) in links.values())
+    origins = [origin for sampler in flow.samplers if sampler in later for origin in flow.origins["model"][sampler]]
+    loaders = [flow.prompt[origin.output[0]] for origin in origins if origin.launcher not in (None, launcher_id)]
     return list(dict.fromkeys(files_named(loaders, _FOLDERS)))
 
 

@@ -131,6 +131,7 @@ def test_a_template_that_only_borrows_an_ltx_helper_node_is_not_taken_for_an_ltx
 
 
 def test_the_official_templates_are_found():
+    assert sum(path.stem.startswith("video_minimax_h3") for path in TEMPLATES) >= 3
     assert {"ltxv_text_to_video", "video_ltx2_t2v", "video_ltx2_3_i2v", "video_ltx2_5_t2v"} <= {
         p.stem for p in OFFICIAL
     }
@@ -170,6 +171,34 @@ def test_an_official_wan_template_gains_a_launcher_for_each_model(front_end, pat
     assert verdicts - {"launched"} == ({"unsplit"} if path.stem.startswith(WAN_UNSPLIT) else set())
     rewire(stock)
     assert wiring(stock) == wiring(launched)
+
+
+@pytest.mark.parametrize(
+    "path", [path for path in TEMPLATES if path.stem.startswith("video_minimax_h3")], ids=lambda path: path.stem
+)
+def test_an_official_h3_template_gains_one_launcher_in_all_three_ways(front_end, path, tmp_path):
+    front_end.open(json.loads(path.read_bytes()))
+    stock, file = front_end.prompt(), tmp_path / "prompt.json"
+    assert add_launcher(front_end).startswith("Added 1 launcher")
+    launched = front_end.prompt()
+    ((launcher_id, launcher),) = nodes_of(launched, LAUNCHER).items()
+    (guider,), (decode,), (sound,) = (
+        nodes_of(launched, name).values() for name in ("BasicGuider", "VAEDecode", "VAEDecodeAudio")
+    )
+    conditioning = launched[guider["inputs"]["conditioning"][0]]
+    assert is_launched(launched, guider["inputs"]["model"])
+    assert decode["inputs"]["vae"] == conditioning["inputs"]["vae"] == [launcher_id, 1]
+    assert "video" in launched[launcher["inputs"]["vae"][0]]["inputs"]["vae_name"]
+    assert launched[sound["inputs"]["vae"][0]]["class_type"] == "VAELoader"
+    assert without_launchers(launched) == stock
+
+    file.write_text(json.dumps(stock))
+    assert [main([*words, str(file)]) for words in (["check"], ["convert", "--output", str(file)], ["check"])] == [
+        1,
+        0,
+        0,
+    ]
+    assert wiring(json.loads(file.read_text())) == wiring(launched) == wiring(queued_with_the_setting(front_end))
 
 
 def is_launched(prompt, link):
@@ -324,5 +353,5 @@ def test_a_missing_pack_is_named_as_text_and_nothing_is_added(front_end):
 def test_a_graph_without_ltx_is_left_alone(front_end):
     front_end.open(template("Set-up check"))
     stock = front_end.prompt()
-    assert "No LTX or Wan model" in add_launcher(front_end)
+    assert "MiniMax H3 or Wan model" in add_launcher(front_end)
     assert front_end.prompt() == stock

@@ -1,7 +1,10 @@
 """Where launchers go, and `splitreel check` and `convert`. Nothing here needs a server."""
 
 import copy
+import cProfile
 import json
+import os
+import pstats
 
 import pytest
 
@@ -11,6 +14,7 @@ from splitreel.prompts.findings import check
 from splitreel.prompts.flow import Flow
 from splitreel.prompts.rewiring import rewire
 from support.graphs import Graph, LtxGraph
+from support.wan_graphs import WanGraph
 
 LAUNCHER = "SplitreelLauncher"
 
@@ -107,6 +111,64 @@ def test_a_chain_of_two_thousand_nodes_converts():
     assert len(rewire(graph.prompt).added) == 1
 
 
+def merged_loaders(count):
+    graph = Graph()
+    text, latent = graph.WanImageToVideo(), graph.EmptyLatentImage()
+    model = graph.UNETLoader(unet_name="wan.safetensors")
+    for number in range(count):
+        model = graph.ModelMergeSimple(model1=model, model2=graph.UNETLoader(unet_name=f"wan-{number}.safetensors"))
+    for _ in range(count):
+        graph.KSampler(model=model, positive=text, latent_image=latent, seed=0)
+    return graph.prompt
+
+
+def chained_branches(count):
+    graph = Graph()
+    latent = graph.EmptyLatentImage()
+    for _ in range(count):
+        loader = graph.CheckpointLoaderSimple(ckpt_name="ltx.safetensors")
+        text = graph.CLIPTextEncode(clip=loader[1])
+        latent = graph.KSampler(model=loader, positive=text, latent_image=latent, seed=0)
+        graph.VAEDecode(samples=latent, vae=loader[2])
+    return graph.prompt
+
+
+def mixed_latents(count):
+    graph = Graph()
+    model, vae = graph.UNETLoader(unet_name="ltx.safetensors"), graph.VAELoader(vae_name="ltx.safetensors")
+    latent = graph.EmptyLatentImage()
+    for _ in range(count):
+        latent = graph.LatentAdd(samples1=latent, samples2=graph.KSampler(model=model, positive=graph.Text()))
+    for _ in range(count):
+        graph.VAEDecode(samples=latent, vae=vae)
+    return graph.prompt
+
+
+def calls_made_by(function, prompt):
+    """A measure of time that no other program can disturb."""
+    with cProfile.Profile() as profile:
+        function(prompt)
+    return pstats.Stats(profile).total_calls
+
+
+@pytest.mark.parametrize("function", [check, rewire])
+@pytest.mark.parametrize("build", [merged_loaders, chained_branches, mixed_latents])
+def test_the_work_grows_in_proportion_to_the_prompt(build, function):
+    assert calls_made_by(function, build(200)) < 4.2 * calls_made_by(function, build(50))
+
+
+def test_every_merged_loader_is_launched_and_each_sampler_names_only_a_few():
+    prompt = merged_loaders(20)
+    assert len(check(prompt)) == 20 * 4
+    assert len(rewire(prompt).added) == 21 and verdicts(prompt) == ["launched"]
+
+
+def test_several_launchers_get_titles_that_tell_them_apart():
+    prompt = WanGraph("experts", None, "kept").prompt
+    titles = [prompt[each]["_meta"]["title"] for each in rewire(prompt).added]
+    assert titles == ["Splitreel Launcher (high)", "Splitreel Launcher (low)"]
+
+
 CLEAN = json.dumps(graphs.plain()[0].prompt, indent=1)
 
 
@@ -130,6 +192,28 @@ def test_a_file_as_people_save_it_converts_like_a_clean_one(content, tmp_path, c
     assert converted in (expected, {"prompt": expected, "number": 1})
     assert main(["convert", str(file)]) == 0 and capsys.readouterr().out == file.read_text()
     assert main(["check", str(file)]) == 0
+
+
+def test_the_output_keeps_its_mode_its_links_and_its_kind(tmp_path):
+    file, new, soft, hard, pipe = (tmp_path / name for name in ("file", "new", "soft", "hard", "pipe"))
+
+    def convert(output):
+        file.write_text(CLEAN)
+        assert main(["convert", str(file), "--output", str(output)]) == 0
+
+    file.touch(0o600)
+    soft.symlink_to(file)
+    for output in (new, file, soft):
+        convert(output)
+        assert output.stat().st_mode & 0o777 == 0o600 and LAUNCHER in output.read_text()
+    assert soft.is_symlink() and LAUNCHER in file.read_text()
+    hard.hardlink_to(file)
+    convert(hard)
+    assert LAUNCHER in file.read_text()
+    os.mkfifo(pipe)
+    with open(os.open(pipe, os.O_RDONLY | os.O_NONBLOCK)) as reader:
+        convert(pipe)
+        assert reader.read() == new.read_text() and pipe.is_fifo()
 
 
 def node(**inputs):

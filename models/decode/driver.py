@@ -48,7 +48,6 @@ class Decode(Generic[T]):
     tiles: Sequence[Tile]
     footprint: Footprint
     blend: Callable[[Iterator[torch.Tensor]], T]  # takes the tiles' outputs in order, on the CPU
-    dtype: torch.dtype | None = None  # for those outputs
     arguments: dict[str, Any] = field(default_factory=dict)  # further ones for the runner's `decode`
     progress: Progress = no_progress
 
@@ -79,7 +78,7 @@ def decode(handle: ModelHandle, job: Decode[T]) -> T:
 
         def joined() -> Iterator[torch.Tensor]:
             for done, shares in enumerate(schedule.shares, 1):
-                output = _join(arrived, shares, job.dtype)
+                output = _join(arrived, shares)
                 job.progress(done, len(tiles))
                 yield output
 
@@ -139,13 +138,13 @@ def _describe(schedule: Schedule, pool_size: int) -> str:
     return f"{count} tiles on {where}" if count > 1 else f"whole, on {where}"
 
 
-def _join(arrived: Iterator[torch.Tensor], shares: Shares, dtype: torch.dtype | None) -> torch.Tensor:
+def _join(arrived: Iterator[torch.Tensor], shares: Shares) -> torch.Tensor:
     first = next(arrived)
     if shares.count == 1:
-        return first.to(dtype or first.dtype)
+        return first
     height, width = shares.owned(0, 0).shape
     whole = shares.whole(0).scaled(first.shape[-2] // height, first.shape[-1] // width)
-    output = torch.empty((*first.shape[:-2], *whole.shape), dtype=dtype or first.dtype, device="cpu")
+    output = torch.empty((*first.shape[:-2], *whole.shape), dtype=first.dtype, device="cpu")
     for index in range(shares.count):
         shares.owned_part(index, output).copy_(next(arrived) if index else first)
     return output

@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import logging
 from pathlib import Path
 
 import comfy.model_management
@@ -13,7 +12,7 @@ import torch
 from decode.peaks import peak_of_tensors
 
 from splitreel.benchmarks import ltx_files
-from splitreel.comfyui.caller import vae_tiles
+from splitreel.comfyui.caller.fallback import Fallback
 from splitreel.comfyui.caller.vae_proxy import launch_vae
 from splitreel.models.decode import driver
 from splitreel.models.decode.fallback import OVERLAP, plan_tiles
@@ -65,7 +64,7 @@ def launched(vae, count, layout="ulysses", **strain):
     proxy = launch_vae(vae, parallel_config)
     if strain:
         origin = proxy.source.origin | strain
-        proxy.handle = ModelHandle(parallel_config, "tests.decode.strained:Strained", origin)
+        proxy.handles["decode"] = ModelHandle(parallel_config, "tests.decode.strained:Strained", origin)
     return proxy
 
 
@@ -129,34 +128,69 @@ def arrival_orders(tiling):
     return torch.equal(*videos)
 
 
-def fall_back(name, shape, limit, tiling):
-    """`tiling` is the plan that the fall-back is expected to settle on."""
-    vae, samples, warnings = load(name), latent(shape), []
+def fall_back(name, shape, limit):
+    """Against stock on a card that is too small for the whole video, where ComfyUI chooses tiles by its size."""
+    vae, samples, small = load(name), latent(shape), latent([1, 1, 2, 2])
     proxy = launched(vae, 2, limit=limit)
-    decode(launched(vae, 2), latent([1, 1, 2, 2]))
+    proxy.fallback = Fallback("unsplit")
+    decode(launched(vae, 2), small)
     starts = proxy.handle.executor.starts
-    with replaced(logging.getLogger("splitreel"), "warning", lambda text, *values: warnings.append(text % values)):
-        video, _ = decode(proxy, samples)
-    small = latent([1, 1, 2, 2])
+
+    def run_out(_module, arguments):
+        if arguments[0].shape[-2:] == samples.shape[-2:]:
+            raise torch.OutOfMemoryError
+
+    card = vae.memory_used_decode(samples.shape, vae.vae_dtype) // 2
+    with replaced(comfy.model_management, "get_total_memory", lambda *_, **__: card):
+        video, how = decode(proxy, samples)[0], proxy.handle.executor.notes["decode"]
+        with vae.first_stage_model.decoder.register_forward_pre_hook(run_out):
+            expected = decode(vae, samples)[0]
+    untiled = difference(video, decode(vae, samples)[0])["absolute"]
     afterwards = difference(decode(proxy, small)[0], decode(vae, small)[0])["absolute"]
-    facts = {"warnings": warnings, "restarts": proxy.handle.executor.starts - starts, "afterwards": afterwards}
-    return difference(video, decode(vae, samples, tiling)[0]) | facts
+    facts = {
+        "how": how,
+        "untiled": untiled,
+        "restarts": proxy.handle.executor.starts - starts,
+        "afterwards": afterwards,
+    }
+    return difference(video, expected) | facts
 
 
 def planned_blends():
     """For fall-back plans: (tiles planned, tiles that stock makes, worst error) with a decoder that has no window."""
 
     def upsample(tile):
+        made.append(tile)
         return tile[:, :3].repeat_interleave(8, 2)[:, :, 7:].repeat_interleave(32, 3).repeat_interleave(32, 4) / 8
 
     vae, results = load("2.3"), []
     for shape, count, cells in [((1, 7, 6), 2, 30), ((9, 2, 2), 3, 24), ((6, 6, 6), 4, 125)]:
-        samples, plan = latent([1, *shape]), plan_tiles(shape, count, cells)
+        samples, plan, made = latent([1, *shape]), plan_tiles(shape, count, cells), []
         sizes = dict(zip(("tile_t", "tile_x", "tile_y"), plan.size, strict=True), overlap=(OVERLAP,) * 3)
-        tiled = lambda vae, samples=samples, sizes=sizes: vae.decode_tiled_3d(samples, **sizes)  # noqa: E731
-        error = (vae_tiles.blend(vae, tiled, upsample) - vae.process_output(upsample(samples))).abs().max().item()
-        results.append([torch.Size(plan.count).numel(), len(vae_tiles.tiles_of(vae, tiled)), error])
+        with replaced(vae.first_stage_model, "decode", upsample):
+            video, tiles = vae.decode_tiled_3d(samples, **sizes), len(made)
+        error = (video - vae.process_output(upsample(samples))).abs().max().item()
+        results.append([torch.Size(plan.count).numel(), tiles, error])
     return results
+
+
+def own_processing(name, tiling):
+    """With a node's `process_output` that returns a new tensor: the error, and the shapes that each side gave it."""
+    vae, seen = copy.copy(load(name)), []
+    vae.process_output = lambda image: seen.append(list(image.shape)) or image.tanh()
+    videos = [decode(each, latent([2, 1, 3, 3]), tiling)[0] for each in (launched(vae, 2), vae)]
+    return difference(*videos)["absolute"], seen
+
+
+def batches(name):
+    """On a first card with room for two videos beside the VAE, and for three without it, whatever is really free."""
+    vae, samples = copy.copy(load(name)), latent([3, 1, 1, 2])
+    vae.size = comfy.model_management.get_total_memory(vae.device) // 3
+    vae.memory_used_decode = lambda *_: 0.9 * vae.size
+    with replaced(vae.patcher, "get_free_memory", lambda _: 2 * vae.size):
+        expected = vae.decode(samples)
+    with replaced(vae.patcher, "get_free_memory", lambda _: 1):
+        return [difference(each.decode(samples), expected)["absolute"] for each in (launched(vae, 2), vae)]
 
 
 def other_uses(name):

@@ -20,14 +20,13 @@ class Strained(Decoder):
             if ctx.group.rank == 1 and arguments[0].numel() > source.get("limit", 2**60):
                 torch.empty(2**60, dtype=torch.uint8)
 
-        self.decoder.conv_out.register_forward_pre_hook(strain)
+        self.model.decoder.conv_out.register_forward_pre_hook(strain)
 
     def decode(self, ctx, plan):
+        for shard in plan["shards"] if self._source.get("chunk_bytes") else ():
+            shard["options"]["chunk_bytes"] = self._source["chunk_bytes"]
         if not self._source.get("measure"):
             return super().decode(ctx, plan)
         with peak_of_tensors() as peak:
             super().decode(ctx, plan)
         return peak[0]
-
-    def _chunk_bytes(self, ctx):
-        return self._source.get("chunk_bytes") or super()._chunk_bytes(ctx)

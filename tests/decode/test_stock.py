@@ -110,11 +110,26 @@ def test_bfloat16_differs_from_stock_by_no_more_than_its_own_rounding(call, name
     assert shared["rounding"] > 0 and max(alone["relative"], shared["relative"]) <= shared["rounding"]
 
 
-def test_out_of_memory_retries_with_tiles_says_so_and_keeps_the_workers(call):
-    tiling = {"tile_x": 5, "tile_y": 6, "overlap": 2, "tile_t": 4, "overlap_t": 2}
-    result = call("fall_back", name="2.0", shape=[1, 2, 6, 16], limit=100_000, tiling=tiling)
-    assert "retrying with 1 x 2 x 4 tiles on 2 workers" in result["warnings"][-1]
+def test_out_of_memory_retries_with_stocks_tiles_and_keeps_the_workers(call):
+    result = call("fall_back", name="2.0", shape=[1, 1, 8, 26], limit=20_000)
+    assert " tiles" in result["how"] and result["untiled"] > 1e-3
     assert max(result["absolute"], result["afterwards"]) <= 1e-4 and result["restarts"] == 0
+
+
+def test_tiles_that_do_not_fit_either_leave_the_decode_to_comfyui(comfy, call):
+    assert call("fall_back", name="2.0", shape=[1, 1, 8, 26], limit=5_000)["untiled"] == 0
+    assert "Decoding runs unsplit, on one device. Workers cannot take these tiles" in comfy.log_tail()
+
+
+@pytest.mark.parametrize("tiling", [None, TILES])
+def test_a_nodes_own_process_output_is_used_as_stock_uses_it(call, tiling):
+    error, seen = call("own_processing", name="2.3", tiling=tiling)
+    assert error <= 1e-4 and seen == [[2, 3, 1, 96, 96]] * 2
+
+
+def test_videos_share_noise_in_the_batches_that_stock_makes_on_the_first_card(call):
+    ours, one_by_one = call("batches", name="coarse")
+    assert ours <= 1e-4 < 1e-2 < one_by_one
 
 
 @pytest.mark.parametrize("name", ["video", "2.5-video-vae"])
@@ -141,7 +156,7 @@ def test_a_vae_that_gains_nothing_stays_stock_and_says_so(comfy, call, name, sai
 @pytest.mark.parametrize(
     ("case", "message"),
     [
-        ("image", "a PixelspaceConversionVAE, which is not an LTX or Wan video VAE"),
+        ("image", "a PixelspaceConversionVAE, which is not a video VAE that they know"),
         ("unrecorded", "a vae that no stock loader gives"),
         ("tiles itself", "interface has changed"),
         ("patched later", "a patch on decoder.conv_in.conv.bias"),

@@ -1,37 +1,34 @@
-"""ComfyUI's two Wan VAEs: where their decoders look sideways."""
+"""The plan of Wan's two VAEs."""
 
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import Any
 
 import torch
+from comfy.ldm.wan.vae import WanVAE
 from torch import nn
 
+from ....models.decode.driver import Tile
 from ....parallel.decode.layers import Layers
+from ...vae_plan import Coder, VaePlan, is_class
 
 _KNOWN = {"AttentionBlock", "CausalConv3d", "Decoder3d", "DupUp3D", "RMS_norm", "Resample", "ResidualBlock"}
 _KNOWN |= {"Up_ResidualBlock"}
 
 
-def is_wan(model: Any) -> bool:
-    return type(model).__name__ == "WanVAE" and type(model).__module__.startswith("comfy.ldm.wan.")
+def plan(model: nn.Module) -> VaePlan | None:
+    return VaePlan(Decoder(model)) if is_class(model, "comfy.ldm.wan", "WanVAE") else None
 
 
-class WanDecoder(nn.Module):
+class Decoder(Coder[WanVAE]):
     """All of the VAE's own `decode`, which feeds its decoder a few frames at a time."""
 
-    def __init__(self, model: Any) -> None:
-        super().__init__()
-        self.conv2, self.decoder, self._decode = model.conv2, model.decoder, model.decode
-
-    def forward(self, latent: torch.Tensor) -> torch.Tensor:
-        return self._decode(latent)
+    modules, method = ("conv2", "decoder"), "decode"
 
     def layers(self) -> Layers:
-        modules: list[Any] = list(self.decoder.modules())
+        modules = list(self.model.decoder.modules())
         strides = {each.time_conv: (2, 1, 1) for each in modules if getattr(each, "mode", "") == "upsample3d"}
-        layers = Layers.of([self.decoder], (-2, -1), _KNOWN, strides)
+        layers = Layers.of([self.model.decoder], (-2, -1), _KNOWN, strides)
         mixers, upsamplers, unsplit = dict(layers.mixers), dict(layers.upsamplers), {}
         for module in modules:
             if isinstance(module, nn.Sequential):
@@ -46,3 +43,7 @@ class WanDecoder(nn.Module):
             elif type(module).__name__ == "AttentionBlock":  # over a whole frame, and a hundredth of the work
                 unsplit[module] = 0
         return replace(layers, mixers=mixers, upsamplers=upsamplers, unsplit=unsplit)
+
+    def tiles(self, volume: torch.Tensor, device: torch.device) -> list[Tile]:
+        *_, length, height, width = volume.shape
+        return [Tile((height, width), 4 * length - 3, sample) for sample in volume.cpu().split(1)]

@@ -27,6 +27,7 @@ def _main(name: str, fields: str) -> None:
     )
     torch.set_num_threads(settings.threads)
     os.environ["SPLITREEL_THREADS"] = str(settings.threads)
+    os.environ["SPLITREEL_SPEEDS"] = str(settings.folder / "speeds.json")  # it measures its own
     if settings.device.type == "cuda":
         torch.cuda.set_device(settings.device)
     with torch.inference_mode():

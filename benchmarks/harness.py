@@ -109,10 +109,12 @@ def race(
     contenders = [baseline, *others]
     with _neighbour(settings, is_unequal) as keep_busy, ExitStack() as stack:
         if is_unequal:
+            stack.callback(executors.measure_again)
             stack.enter_context(_on_own_cores(settings))
             stack.enter_context(keep_busy(True))
-            for contender in others:  # shares follow the speeds of finished steps
+            for contender in others:
                 contender.run()
+            executors.measure_again()  # as a user would, whom those steps tell that the speeds are off
         expected = baseline.run()
         errors = [None, *(difference(contender.run(), expected) for contender in others)]
         del expected

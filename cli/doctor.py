@@ -21,7 +21,7 @@ from .. import __version__
 from ..comfyui.shared.installation import find_installation
 from ..parallel.links import STAGED
 from ..parallel.memory import gigabytes
-from ..workers.caller import executors
+from ..workers.caller import executors, kept_speeds
 from ..workers.caller.config import ParallelConfig
 from ..workers.caller.errors import WorkerError
 from .terminal import add_common_arguments, progress_bar
@@ -44,7 +44,11 @@ def run(args: argparse.Namespace) -> int:
     }
     problems = library_problems(report["libraries"]) + gpu_problems(torch.cuda.device_count())
     try:
-        with progress_bar("Starting workers and testing their link"), executors.running(parallel_config) as executor:
+        with (
+            progress_bar("Starting workers and testing their link"),
+            kept_speeds.apart(),  # the link as it is now
+            executors.running(parallel_config) as executor,
+        ):
             report["pool"] = executor.status()
         for worker in report["pool"]["workers"]:
             del worker["timeline"]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 from ..parallel.estimate import Workload
@@ -32,32 +32,20 @@ class CallPlan:
     weights_note: str
 
 
-def plan_call(
-    costs: CallCosts, budgets: Sequence[Budget], topology: Topology, layout: str, weights: str, overrun: float = 1.0
-) -> CallPlan:
-    """`layout` and `weights` are the user's wishes. Raises ValueError if the call fits in no way that they allow."""
+def plan_call(costs: CallCosts, budgets: Sequence[Budget], topology: Topology, layout: str, weights: str) -> CallPlan:
+    """`layout` and `weights` are the user's wishes. Raises ValueError if the call fits in no way that they allow.
 
-    @cache
-    def working_bytes(layout: Layout) -> dict[int, int]:
-        activation_bytes = cache(costs.activation_bytes)
-        return {rank: activation_bytes(layout.for_rank(rank)) for rank in layout.ranks}
-
-    @cache
-    def weights_under(layout: Layout) -> WeightPlan:
-        # An idle rank could not know which blocks' shards the others are about to ask for.
-        can_shard = costs.work.calls_each_block_once or layout.workers == len(budgets)
-        sizes = budgets if can_shard else [budget._replace(shardable=0) for budget in budgets]
-        return plan_weights(weights, sizes, working_bytes(layout), topology)
-
-    def fetch_seconds(layout: Layout) -> float:
-        plan = weights_under(layout)
-        return math.inf if plan.shortage else plan.fetch_seconds * costs.num_passes(layout)
-
-    # Memory has a say in the shares only where it is short. Elsewhere its small changes would only unsettle them.
-    is_short = any(budget.whole + costs.activation_bytes(Layout()) > budget.free for budget in budgets)
-    rooms = [budget.free - budget.least for budget in budgets] if is_short else []
-    choice = choose_layout(layout, costs.work, topology, fetch_seconds, rooms, overrun)
-    plan, working = weights_under(choice.layout), working_bytes(choice.layout)
+    The layout decides the result's last bits, so it is chosen for the devices' capacities. The memory that is free
+    just now decides where the weights lie, and has a say in the layout only if the usual one would not fit.
+    """
+    now = _Pricing(costs, budgets, topology, weights)
+    capacities = topology.capacities or [budget.free for budget in budgets]
+    usual = [budget._replace(free=capacity) for budget, capacity in zip(budgets, capacities, strict=True)]
+    choice = _Pricing(costs, usual, topology, weights).choose(layout)
+    if now.weights_under(choice.layout).shortage:
+        why = f"the usual {choice.layout} does not fit in the memory that is free now, so the last bits may differ"
+        choice = replace(now.choose(layout), why=why)
+    plan, working = now.weights_under(choice.layout), now.working_bytes(choice.layout)
     if shortage := plan.shortage:
         ways = [f"set {name} to auto" for name, wish in (("weights", weights), ("layout", layout)) if wish != "auto"]
         ways += ["make the video smaller or shorter", "close other programs that use that device", "add GPUs"]
@@ -66,7 +54,34 @@ def plan_call(
             f"offloaded ({gigabytes(working.get(shortage.rank, 0))} of it to work in), and has "
             f"{gigabytes(max(shortage.free, 0))} free. You can {', or '.join(ways)}."
         )
-    return CallPlan(choice, plan, fetch_seconds(choice.layout), _describe(weights, budgets, plan, working))
+    return CallPlan(choice, plan, now.fetch_seconds(choice.layout), _describe(weights, budgets, plan, working))
+
+
+class _Pricing:
+    """Layouts and their weights, under one set of budgets."""
+
+    def __init__(self, costs: CallCosts, budgets: Sequence[Budget], topology: Topology, mode: str) -> None:
+        self._costs, self._budgets, self._topology, self._mode = costs, budgets, topology, mode
+
+    def choose(self, wish: str) -> Choice:
+        budgets, costs = self._budgets, self._costs
+        is_short = any(budget.whole + costs.activation_bytes(Layout()) > budget.free for budget in budgets)
+        rooms = [budget.free - budget.least for budget in budgets] if is_short else []
+        return choose_layout(wish, costs.work, self._topology, self.fetch_seconds, rooms)
+
+    def working_bytes(self, layout: Layout) -> dict[int, int]:
+        activation_bytes = cache(self._costs.activation_bytes)
+        return {rank: activation_bytes(layout.for_rank(rank)) for rank in layout.ranks}
+
+    def weights_under(self, layout: Layout) -> WeightPlan:
+        # An idle rank could not know which blocks' shards the others are about to ask for.
+        can_shard = self._costs.work.calls_each_block_once or layout.workers == len(self._budgets)
+        sizes = self._budgets if can_shard else [budget._replace(shardable=0) for budget in self._budgets]
+        return plan_weights(self._mode, sizes, self.working_bytes(layout), self._topology)
+
+    def fetch_seconds(self, layout: Layout) -> float:
+        plan = self.weights_under(layout)
+        return math.inf if plan.shortage else plan.fetch_seconds * self._costs.num_passes(layout)
 
 
 def _describe(mode: str, budgets: Sequence[Budget], plan: WeightPlan, working: dict[int, int]) -> str:

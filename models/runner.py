@@ -17,7 +17,7 @@ from ..parallel.estimate import Workload, estimate
 from ..parallel.layout import Layout, Mesh
 from ..parallel.memory import gigabytes
 from ..parallel.planner import Choice, choose_layout
-from ..parallel.timings import StepTimes
+from ..parallel.topology import Topology
 from ..parallel.weights.budget import Budget
 from ..parallel.weights.inventory import ModelWeights
 from ..parallel.weights.manager import WeightManager
@@ -28,10 +28,8 @@ from .planning import CallCosts, CallPlan, plan_call
 logger = logging.getLogger("splitreel")
 
 _UNKNOWN = object()
-_SIZES_KEPT = 64
-_DRIFT = 1.05  # of a measured figure, at which a call is planned again
 
-_Call = tuple[Workload, int, str, str]  # its size, its activations, and the user's wishes
+_Call = tuple[Workload, int, str, str, Topology]  # its size, its activations, the user's wishes and the kept speeds
 
 
 @dataclass
@@ -39,12 +37,14 @@ class _Plan:
     """What the ranks have agreed on for one kind of call."""
 
     agreed: CallPlan
-    figures: list[float]  # the speeds and the overrun that it was made for
+    expected_seconds: float | None  # of this rank's computing, for `Timing`; None if it has no part
     is_warm: bool = False  # it has run before, so kernels have been chosen and compiled
 
 
 class TransformerRunner(ModelRunner):
     """`source` has the `adapter`, named as "models.some.module:Class", and that adapter's own `source`."""
+
+    leaves_last = True
 
     def __init__(self, ctx: WorkerContext, source: dict[str, Any]) -> None:
         self.adapter: ModelAdapter[Any, Any] = import_class(source["adapter"], ModelAdapter)(ctx, source["source"])
@@ -54,8 +54,6 @@ class TransformerRunner(ModelRunner):
         # These hold for as long as calls come one after another, with no other job between.
         self._plans: dict[_Call, _Plan] = {}
         self._last_job = -1
-        self._times: dict[Workload, StepTimes] = {}
-        self._timed: tuple[StepTimes, float] | None = None  # the last call's record, and its estimate
         self._warned_of_disk = False
 
     @classmethod
@@ -92,7 +90,7 @@ class TransformerRunner(ModelRunner):
         layout = plan.agreed.choice.layout
         self.weights.shard(plan.agreed.weights.sharded_bytes)
         ctx.note("weights", plan.agreed.weights_note)
-        ctx.note("layout", _describe(plan.agreed.choice, ctx.group.size, self._times[work].measured_gain))
+        ctx.note("layout", _describe(plan.agreed.choice, ctx.group.size))
         mesh = Mesh.of(ctx.group, layout)
         ctx.idle = mesh is None
         check = adapter.first_use_check(ctx, inputs) if layout.workers > 1 else None
@@ -105,7 +103,9 @@ class TransformerRunner(ModelRunner):
         if check:
             with self.weights.running(ctx.check_cancelled):
                 check()
-        self._start_timing(ctx, plan, work)
+        if plan.is_warm and plan.expected_seconds is not None:
+            ctx.start_timing(plan.expected_seconds)
+        plan.is_warm = True
         if mesh is None:
             for _ in range(adapter.num_passes(inputs, layout)):
                 self.weights.idle_pass(ctx.check_cancelled)
@@ -138,46 +138,24 @@ class TransformerRunner(ModelRunner):
 
     def _plan_call(self, ctx: WorkerContext, inputs: Any, work: Workload) -> _Plan:
         """All ranks take the same branches here."""
-        adapter, follows = self.adapter, self._last_job + 1 == ctx.number
-        if not follows:
+        adapter = self.adapter
+        if self._last_job + 1 != ctx.number:
             self._plans.clear()
             adapter.drop_caches()
-        elif self._timed and ctx.last_timings:
-            self._timed[0].observe(ctx.last_timings, self._timed[1])
-        self._last_job, self._timed = ctx.number, None
-        if len(self._times) > _SIZES_KEPT:
-            self._times.clear()
-        times = self._times.setdefault(work, StepTimes())
-        topology = ctx.topology.slowed([times.scale] * ctx.group.size)
-        figures = [*topology.speeds, times.overrun] if ctx.layout == "auto" else []
-
-        call = (work, adapter.activation_bytes(inputs, Layout()), ctx.layout, ctx.kernels.override)
-        plan = self._plans.get(call)
-        if plan and all(1 / _DRIFT < now / then < _DRIFT for now, then in zip(figures, plan.figures, strict=True)):
+        self._last_job = ctx.number
+        call = (work, adapter.activation_bytes(inputs, Layout()), ctx.layout, ctx.kernels.override, ctx.topology)
+        if plan := self._plans.get(call):
             return plan
         adapter.check_split(ctx)
         costs = CallCosts(work, partial(adapter.activation_bytes, inputs), partial(adapter.num_passes, inputs))
-        if plan is None:
-            fastest = choose_layout(ctx.layout, work, topology).layout
-            working = costs.activation_bytes(fastest) + adapter.scratch_bytes(ctx, inputs, fastest)
-            ctx.make_room(self.missing_bytes + working)
+        fastest = choose_layout(ctx.layout, work, ctx.topology).layout
+        working = costs.activation_bytes(fastest) + adapter.scratch_bytes(ctx, inputs, fastest)
+        ctx.make_room(self.missing_bytes + working)
         mine = self.weights.budget(ctx.room(self.held_bytes))
         budgets = [Budget(*map(int, numbers)) for numbers in ctx.group.share_numbers(*mine)]
-        agreed = plan_call(costs, budgets, topology, ctx.layout, ctx.weights, times.overrun)
-        is_warm = plan is not None and plan.agreed.choice.layout.ranks == agreed.choice.layout.ranks
-        self._plans[call] = _Plan(agreed, figures, is_warm)
+        agreed = plan_call(costs, budgets, ctx.topology, ctx.layout, ctx.weights)
+        self._plans[call] = _Plan(agreed, _expected_seconds(ctx, agreed, work))
         return self._plans[call]
-
-    def _start_timing(self, ctx: WorkerContext, plan: _Plan, work: Workload) -> None:
-        is_warm, plan.is_warm = plan.is_warm, True
-        if not is_warm:
-            return
-        layout, fetching = plan.agreed.choice.layout, plan.agreed.fetch_seconds
-        call = estimate(layout, work, ctx.topology)
-        self._timed = self._times[work], max(call.seconds, fetching + call.link_seconds)
-        if ctx.group.rank in layout.ranks:
-            shows_speed = fetching < call.seconds / 2 and not call.is_launch_bound
-            ctx.start_timing(call.busy_seconds[layout.ranks.index(ctx.group.rank)] if shows_speed else 0.0)
 
     def _warn_of_disk(self, ctx: WorkerContext) -> None:
         """Offloading works with any amount of RAM, but without enough it goes at the speed of the disk."""
@@ -212,10 +190,19 @@ def streamed(ctx: WorkerContext, model: ModelWeights, working_bytes: int = 0) ->
         weights.evict()
 
 
-def _describe(choice: Choice, pool_size: int, measured_gain: float | None) -> str:
+def _expected_seconds(ctx: WorkerContext, plan: CallPlan, work: Workload) -> float | None:
+    layout = plan.choice.layout
+    if ctx.group.rank not in layout.ranks:
+        return None
+    call = estimate(layout, work, ctx.topology)
+    shows_speed = plan.fetch_seconds < call.seconds / 2 and not call.is_launch_bound
+    return call.busy_seconds[layout.ranks.index(ctx.group.rank)] if shows_speed else 0.0
+
+
+def _describe(choice: Choice, pool_size: int) -> str:
     reasons = [choice.why]
-    if measured_gain is not None and choice.layout.workers > 1:
-        reasons.append(f"measured {measured_gain:.1f}x one worker")
-    elif choice.layout.workers > 1 and "asked" not in choice.why and math.isfinite(choice.gain):
-        reasons.append(f"estimated {choice.gain:.1f}x one worker")
+    if choice.layout.workers > 1 and "asked" not in choice.why and math.isfinite(choice.gain):
+        reasons.append(f"estimated {min(choice.gain, choice.layout.workers):.1f}x one worker")
+        if choice.gain > choice.layout.workers + 0.05:
+            reasons.append("more, counting the weights that one alone would fetch")
     return f"{choice.layout} on {choice.layout.workers} of {pool_size} workers ({'; '.join(filter(None, reasons))})"

@@ -16,10 +16,6 @@ import torch
 
 from .links import Link, StreamMark, Transfers
 
-# NCCL keeps a transfer's memory from reuse until the GPU has got past it. A host that ran a whole step ahead would pin
-# every message of that step, so it starts a transfer only once all but so many of its waits are behind the GPU.
-_MOST_WAITS_AHEAD = 2
-
 
 def split_evenly(total: int, parts: int) -> list[range]:
     """Cut 0..total into consecutive runs whose lengths differ by at most one, the longer ones first."""
@@ -84,14 +80,6 @@ class Traffic:
                 self.wait_seconds += before.elapsed_time(after) / 1000
             self.stream_is_waiting = bool(waits) and waits[0][0].query()
 
-    def let_stream_catch_up(self) -> None:
-        with self._settling:
-            waits = self.stream_waits
-            due = waits[-_MOST_WAITS_AHEAD - 1][1] if len(waits) > _MOST_WAITS_AHEAD else None
-        if due is not None:
-            due.synchronize()
-            self.settle()
-
 
 class Pending:
     """Transfers under way. Their tensors must not be read or written until `wait` has returned."""
@@ -100,7 +88,6 @@ class Pending:
         self._traffic, self._link = traffic, link
         self._tensors: object = (sends, recvs)  # kept alive until the wait
         if link is not None:
-            traffic.let_stream_catch_up()
             traffic.waiting_since = time.monotonic()  # NCCL blocks here while it first connects to a peer
             try:
                 self._wait: Callable[[], None] | None = link.start(sends, recvs)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import os
 import sys
 from collections.abc import Callable, Sequence
 from datetime import timedelta
@@ -13,6 +12,7 @@ import torch
 import torch.distributed as dist
 
 from . import memory
+from .variables import variables
 
 Transfers = Sequence[tuple[int, torch.Tensor]]
 
@@ -28,7 +28,6 @@ class StreamMark(Protocol):
     """A point in a GPU's stream of work: a CUDA event."""
 
     def query(self) -> bool: ...
-    def synchronize(self) -> None: ...
     def elapsed_time(self, end_event: Any) -> float: ...
 
 
@@ -89,8 +88,8 @@ class DeviceLink:
         self.name = str(dist.get_backend(group))
 
     def start(self, sends: Transfers, recvs: Transfers) -> Callable[[], None]:
-        operations = [dist.P2POp(dist.irecv, tensor, peer, self._group) for peer, tensor in recvs]
-        operations += [dist.P2POp(dist.isend, tensor, peer, self._group) for peer, tensor in sends]
+        operations = [dist.P2POp(dist.irecv, _untracked(tensor), peer, self._group) for peer, tensor in recvs]
+        operations += [dist.P2POp(dist.isend, _untracked(tensor), peer, self._group) for peer, tensor in sends]
         works = dist.batch_isend_irecv(operations)
 
         def wait() -> None:
@@ -119,7 +118,7 @@ def open_links(
         first, second = (GlooLink(dist.PrefixStore(name, store), rank, size, address, device) for name in ("a", "w"))
         return first, second
     if backend == NCCL_WITHOUT_P2P:
-        os.environ["NCCL_P2P_DISABLE"] = "1"
+        variables["NCCL_P2P_DISABLE"] = "1"
     dist.init_process_group("nccl", store=store, rank=rank, world_size=size, timeout=BACKSTOP, device_id=device)
     for_weights = dist.new_group(timeout=BACKSTOP)
     # Later batches may involve only some ranks, which NCCL allows once all have met.
@@ -130,17 +129,17 @@ def open_links(
 
 def usable_backends() -> list[str]:
     """What to try for workers on GPUs, in order. Windows builds of torch lack NCCL."""
-    wanted = os.environ.get("SPLITREEL_BACKEND", "").lower()
+    wanted = variables.get("SPLITREEL_BACKEND", "").lower()
     if wanted == "gloo":
         return ["gloo"]
-    nccl = ["nccl"] if "NCCL_P2P_DISABLE" in os.environ else ["nccl", NCCL_WITHOUT_P2P]
+    nccl = ["nccl"] if "NCCL_P2P_DISABLE" in variables else ["nccl", NCCL_WITHOUT_P2P]
     has_nccl = wanted != "shared" and dist.is_available() and dist.is_nccl_available()
     return [*(nccl if has_nccl else []), SHARED, "gloo"]
 
 
 def shares_memory(on_gpus: bool) -> bool:
     """Whether the workers of one host may link through shared memory, which needs nothing of torch.distributed."""
-    return os.environ.get("SPLITREEL_BACKEND", "").lower() == "shared" or (on_gpus and SHARED in usable_backends())
+    return variables.get("SPLITREEL_BACKEND", "").lower() == "shared" or (on_gpus and SHARED in usable_backends())
 
 
 @functools.cache
@@ -153,6 +152,16 @@ def why_unlinkable() -> str | None:
     except RuntimeError as error:
         return f"torch {torch.__version__} lacks gloo's transport ({error}); on Windows, torch 2.11 or newer has it"
     return None
+
+
+def _untracked(tensor: torch.Tensor) -> torch.Tensor:
+    """The same memory, under a storage that torch's caching allocator does not know for its own.
+
+    NCCL marks a message's memory as in use until the GPU has got past the transfer. A host that runs ahead would so
+    pin every message of a step, or else have to wait for the GPU. There is no need: a message lives until its wait,
+    and whatever reuses its memory is queued behind that wait.
+    """
+    return torch.from_dlpack(torch.to_dlpack(tensor)) if type(tensor) is torch.Tensor else tensor
 
 
 def _host_buffer(tensor: torch.Tensor) -> torch.Tensor:

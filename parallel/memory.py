@@ -15,6 +15,8 @@ from . import nvml
 # Of a GPU, for what torch's allocator does not count or cannot use: libraries' workspaces, and fragments.
 GPU_RESERVE_BYTES = 500 * 10**6
 
+_asked_reserve = 0
+
 _OUT_OF_MEMORY = re.compile(
     r"out of memory|can(?:'t|not) allocate memory|not enough memory|paging file is too small|_alloc_failed", re.I
 )
@@ -42,7 +44,13 @@ def free_bytes(device: torch.device) -> int:
 
 def reserve_bytes(device: torch.device) -> int:
     """What plans leave free on `device`."""
-    return 0 if device.type == "cpu" else GPU_RESERVE_BYTES
+    return _asked_reserve + (0 if device.type == "cpu" else GPU_RESERVE_BYTES)
+
+
+def leave_free(num_bytes: int) -> None:
+    """From now on, this process's plans leave so much more of their device to other programs."""
+    global _asked_reserve
+    _asked_reserve = num_bytes
 
 
 def total_bytes(device: torch.device) -> int:

@@ -40,12 +40,11 @@ def choose_layout(
     topology: Topology,
     fetch_seconds: Seconds = lambda layout: 0.0,
     rooms: Sequence[float] = (),
-    overrun: float = 1.0,
 ) -> Choice:
     """The layout for `wish`, which is one of LAYOUT_NAMES or exact degrees.
 
     `fetch_seconds` is the time that moving weights takes under a layout, or infinity if the layout does not fit.
-    `rooms` are the bytes that each rank has to work in. `overrun` is how much longer than estimated split calls take.
+    `rooms` are the bytes that each rank has to work in.
     """
     pool = range(len(topology.hosts))
 
@@ -53,8 +52,7 @@ def choose_layout(
     def seconds(layout: Layout) -> float:
         """Weights move behind the work, but they share a card's one link with the exchanges."""
         call, fetching = estimate(layout, work, topology), fetch_seconds(layout)
-        total = max(call.seconds, fetching + call.link_seconds) if fetching else call.seconds
-        return total * overrun if layout.workers > 1 else total
+        return max(call.seconds, fetching + call.link_seconds) if fetching else call.seconds
 
     singles = [_on(Layout(), {rank: 1}) for rank in pool]
     single = _quickest(singles, seconds)
@@ -79,20 +77,18 @@ def choose_layout(
     elif math.isinf(seconds(single)):
         why = "one worker could not hold this call"
     else:
-        why = _why_left_out(best, topology, fastest.workers > best.workers, overrun)
+        why = _why_left_out(best, topology, fastest.workers > best.workers)
     if wish != "auto":
         why = "; ".join(filter(None, [f'"{wish}" does not fit this call', why]))
     return Choice(best, why, seconds(best), seconds(single) / seconds(best))
 
 
-def _why_left_out(layout: Layout, topology: Topology, is_for_weights: bool, overrun: float) -> str:
+def _why_left_out(layout: Layout, topology: Topology, is_for_weights: bool) -> str:
     idle = [rank for rank in range(len(topology.hosts)) if rank not in layout.ranks]
     if not idle:
         return ""
-    if is_for_weights and overrun <= 1 / _MARGIN_OVER_SINGLE:
-        return "more workers would spend longer on moving weights than they save"
     if is_for_weights:
-        return "steps on more workers were measured, and were no faster"
+        return "more workers would spend longer on moving weights than they save"
     pace = max(map(topology.speed, idle)) / max(map(topology.speed, layout.ranks))
     if pace < 1 / _ALIKE:
         who = f"rank {idle[0]} runs" if len(idle) == 1 else f"ranks {', '.join(map(str, idle))} run"

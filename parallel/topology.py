@@ -26,6 +26,7 @@ class Topology:
     launch_seconds: float = 0.0  # of the host's time, for each operation
     queues: bool = False  # the host queues work and goes on, as for a GPU. A CPU launches and computes by turns
     overlaps: bool = True  # whether devices go on computing while messages travel
+    capacities: tuple[int, ...] = ()  # by rank: the bytes that it has of its device while no other program is at work
 
     def upload_rate(self, rank: int) -> float:
         return self.upload_rates[rank] if self.upload_rates else math.inf

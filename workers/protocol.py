@@ -7,7 +7,6 @@ before that. A job is cancelled by `Cancel`, which every worker answers with `He
 from __future__ import annotations
 
 import math
-import os
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypedDict
 
@@ -17,6 +16,7 @@ from .. import __version__
 from ..parallel.packet import record
 from ..parallel.timings import Timing
 from ..parallel.topology import Topology
+from ..parallel.variables import variables
 
 # In a call's arguments, text that starts with this names a value that the worker has kept.
 KEPT_PREFIX = "\0kept:"
@@ -84,13 +84,22 @@ class Call:
     weights: str  # the user's wishes
     layout: str
     kernel: str
-    slowdowns: list[float]  # by rank, against the profile
-    last_timings: list[Timing]
+    reserve_bytes: int  # of each device, for other programs
 
 
 @record
 class Profile:
-    """Measure the devices and links again. Its result is `WorkerFacts`."""
+    """Measure the devices, the links and the attention kernels, to keep the figures. Its result is `WorkerFacts`."""
+
+    tells_alike_apart: bool  # by a longer test; otherwise a host's devices of one kind count as equally fast
+
+
+@record
+class UseSpeeds:
+    """Plan with these kept figures from now on. Its result is `WorkerFacts`."""
+
+    topology: Topology
+    kernels: list[str]
 
 
 @record
@@ -112,7 +121,7 @@ class Drop:
     keys: list[str]
 
 
-Request = Join | Profile | Import | Call | Offload | Drop
+Request = Join | Profile | UseSpeeds | Import | Call | Offload | Drop
 
 
 @record
@@ -206,7 +215,8 @@ class WorkerFacts:
     link: str
     topology: Topology
     host_links: dict[str, float]  # bytes per second from each further host
-    kernel: str
+    kernels: list[str]  # the exact ones that run on the device; once they are measured, the fastest first
+    kernel: str  # the first choice, and why
     name: str  # of the device
     total_memory: int
 
@@ -220,11 +230,11 @@ def _seconds(name: str, default: float) -> Any:
     def read() -> float:
         variable = f"SPLITREEL_{name}_SECONDS"
         try:
-            value = float(os.environ.get(variable) or default)
+            value = float(variables.get(variable) or default)
         except ValueError:
             value = math.nan
         if not 0 < value < math.inf:
-            raise ValueError(f"{variable} must be a positive number of seconds, not {os.environ[variable]}.")
+            raise ValueError(f"{variable} must be a positive number of seconds, not {variables[variable]}.")
         return value
 
     return field(default_factory=read)

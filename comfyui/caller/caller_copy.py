@@ -25,14 +25,18 @@ _released = weakref.WeakKeyDictionary()
 _files: weakref.WeakKeyDictionary[nn.Module, Stamps] = weakref.WeakKeyDictionary()  # of which those are now views
 
 
-def prepare_for(patchers: list[Any]) -> None:
-    """Before ComfyUI loads these: bring back the weights that it will run, and release those that workers will."""
-    for patcher in patchers:
-        link = getattr(patcher.model, "splitreel_link", None)
-        if link is None:
-            _restore(patcher)
-        elif link.source.call and all(link.stock.model is not other.model for other in patchers):
+def release_for(patchers: list[Any]) -> None:
+    """Before ComfyUI loads these: release the weights that workers will run."""
+    for link in filter(None, (getattr(patcher.model, "splitreel_link", None) for patcher in patchers)):
+        if link.source.call and all(link.stock.model is not other.model for other in patchers):
             _release(link.stock, link.source.call, stamps_in(link.source.origin))
+
+
+def restore_for(patchers: list[Any]) -> None:
+    """Before ComfyUI loads these: bring back the weights that it will run."""
+    for patcher in patchers if _released else ():
+        if not hasattr(patcher.model, "splitreel_link"):
+            _restore(patcher)
 
 
 def _release(patcher: Any, call: LoaderCall, files: Stamps) -> None:

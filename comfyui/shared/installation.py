@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
-import os
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +9,8 @@ from typing import Any, TypedDict
 
 import torch
 
+from ...parallel.imports import import_module
+from ...parallel.variables import variables
 from ...workers.worker.context import WorkerContext
 
 # Dynamic VRAM is set up by ComfyUI's main.py, so workers use its classic offloading. Pinning a mapped checkpoint would
@@ -29,20 +29,20 @@ class Description(TypedDict):
 
     root: str
     version: str
-    flags: dict[str, bool | int | float]
+    flags: dict[str, bool | int | float | str]
     fast: list[str]
 
 
 def find_installation() -> Installation | None:
     """From COMFYUI_DIR and COMFYUI_PYTHON, else around this pack, else in comfy-cli's default folder."""
-    named = os.environ.get("COMFYUI_DIR")
+    named = variables.get("COMFYUI_DIR")
     around = [folder.parent for folder in Path(__file__).parents if folder.name == "custom_nodes"]
     default = Path.home() / ("comfy" if sys.platform == "linux" else "Documents/comfy") / "ComfyUI"
     for root in [Path(named)] if named else [*around, default]:
         if (root / "main.py").is_file() and (root / "comfy").is_dir():
             inside = [root / env / exe for env in (".venv", "venv") for exe in ("bin/python", "Scripts/python.exe")]
             found = (p for p in [*inside, root.parent / "python_embeded" / "python.exe"] if p.is_file())
-            return Installation(root, Path(os.environ.get("COMFYUI_PYTHON") or next(found, sys.executable)))
+            return Installation(root, Path(variables.get("COMFYUI_PYTHON") or next(found, sys.executable)))
     return None
 
 
@@ -50,7 +50,12 @@ def describe() -> Description:
     import comfy.cli_args
 
     args, root = comfy.cli_args.args, Path(comfy.cli_args.__file__).parent.parent
-    flags = {name: value for name, value in vars(args).items() if isinstance(value, (bool, int, float))}
+    choices = {action.dest for action in comfy.cli_args.parser._actions if action.choices}  # any other text is free
+    flags = {
+        name: value
+        for name, value in vars(args).items()
+        if isinstance(value, (bool, int, float)) or (name in choices and isinstance(value, str))
+    }
     return {"root": str(root), "version": _version(root), "flags": flags, "fast": sorted(f.value for f in args.fast)}
 
 
@@ -70,16 +75,16 @@ def enter(ctx: WorkerContext, description: Description) -> None:
         )
     flags = {**description["flags"], **_WORKER_FLAGS, "cuda_malloc": False}
     start(Path(root), ctx.device, flags, description["fast"])
-    importlib.import_module("comfy.sd")
+    import_module("comfy.sd")
 
 
 def start(root: Path, device: torch.device, flags: dict[str, Any], fast: list[str] | None = None) -> None:
     """Set ComfyUI's flags, which its modules read while they are imported."""
     sys.path.insert(0, str(root))
-    cli_args = importlib.import_module("comfy.cli_args")
+    cli_args = import_module("comfy.cli_args")
     vars(cli_args.args).update(flags, cpu=device.type == "cpu")
     cli_args.args.fast = {cli_args.PerformanceFeature(name) for name in fast or ()}
-    importlib.import_module("comfy.model_management")
+    import_module("comfy.model_management")
 
 
 def interface_changed(what: str) -> ValueError:

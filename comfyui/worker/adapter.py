@@ -63,7 +63,7 @@ class ComfyAdapter(ModelAdapter[ComfyInputs, ComfyResult]):
         self.weights = ModelWeights(network, model.all_blocks, model.on_demand, lambda name, _: dtypes.get(name))
         self._text_cache = TextCache(model.text_layers)
         self._modules = dict(network.named_modules())
-        self._kernels: dict[tuple[str, str], tuple[ComfyKernel, Kernels]] = {}
+        self._kernels: dict[tuple[Kernels, str], tuple[ComfyKernel, Kernels]] = {}
         self._compared: set[frozenset[str]] = set()  # the known patches that have shared a block
 
     def workload(self, ctx: WorkerContext, inputs: ComfyInputs) -> Workload:
@@ -171,7 +171,7 @@ class ComfyAdapter(ModelAdapter[ComfyInputs, ComfyResult]):
     def _kernels_for(self, ctx: WorkerContext, inputs: ComfyInputs) -> tuple[ComfyKernel, Kernels]:
         """ComfyUI's kernel, and a chooser that prefers it. Each is kept, because a chooser tests what it chooses."""
         kernel = ComfyKernel(inputs["backend"], _attention_patch(_sites(inputs)))
-        key = (ctx.kernels.override, kernel.name)
+        key = (ctx.kernels, kernel.name)
         if key not in self._kernels:
             self._kernels[key] = kernel, ctx.kernels.preferring(kernel)
         return self._kernels[key]

@@ -6,9 +6,10 @@ from typing import Any
 
 import comfy.quant_ops
 import torch
+from comfy.cli_args import args
 from comfy.ldm.modules import attention
 
-from ...parallel.attention.kernels import Kernel, Need, repeat_heads
+from ...parallel.attention.kernels import Kernel, Need, Sage, repeat_heads
 from ...parallel.attention.partial import Partial
 from .gguf_layers import GgufLinear
 
@@ -23,15 +24,24 @@ class ComfyKernel(Kernel):
         """`patch` names another pack's attention, which takes the place of `function` in each call that brings it."""
         self.function = attention.get_attention_function(backend or "optimized")
         self.name = patch or f"ComfyUI's {self.function.__name__}"
+        is_chosen = backend or patch or args.use_pytorch_cross_attention
+        self.is_default = self.function is attention.attention_pytorch and not is_chosen
+        is_sage = self.function is attention.attention_sage and not patch
+        self._with_lse = Sage(attention.sageattn) if is_sage else None
         # About how much faster than the kernels that give log-sum-exp it is, so that auto does not give it up lightly.
-        self.lead = 2.0 if any(word in self.name for word in ("sage", "int8")) else 1.0
+        is_8_bit = any(word in self.name for word in ("sage", "int8"))
+        self.lead = 2.0 if is_8_bit and not (self._with_lse and self._with_lse.gives_lse) else 1.0
 
     def refusal(self, need: Need) -> str | None:
+        if need.lse and self._with_lse:
+            return self._with_lse.refusal(need)
         return "it gives no log-sum-exp" if need.lse else "it has no soft cap" if need.softcap else None
 
     def __call__(
         self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, bias: torch.Tensor | None, lse: bool, softcap: float
     ) -> Partial:
+        if lse and self._with_lse:
+            return self._with_lse(q, k, v, bias, lse, softcap)
         flat = [tensor.flatten(2) for tensor in (q, repeat_heads(k, q), repeat_heads(v, q))]
         options = {} if bias is None else {"mask": bias, "low_precision_attention": False}
         return Partial(self.function(*flat, q.shape[2], **options).reshape(q.shape), None)

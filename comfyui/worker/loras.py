@@ -18,7 +18,9 @@ from ..shared.weight_patches import ADAPTERS, TENSOR_PREFIX, MergedWeight, SentL
 from .gguf_layers import GgufLinear
 
 
-def install_loras(sent: SentLoras, patcher: Any, ctx: WorkerContext) -> dict[str, WeightEdit]:
+def install_loras(
+    sent: SentLoras, patcher: Any, ctx: WorkerContext, prefix: str = "diffusion_model."
+) -> dict[str, WeightEdit]:
     """Give `patcher` the caller's patches. Returns the edits for the weight manager, by the network's names."""
     tensors = {digest: tensor for bundle in sent["bundles"] for digest, tensor in bundle.items()}
     for module in patcher.model.modules():
@@ -31,7 +33,7 @@ def install_loras(sent: SentLoras, patcher: Any, ctx: WorkerContext) -> dict[str
     patcher.patches, patches, merged = {}, {}, MergedFiles(ctx.locate)
     for key, entries in sent["patches"].items():
         path, _, name = key.rpartition(".")
-        if not key.startswith("diffusion_model."):
+        if not key.startswith(prefix):
             continue
         owner = patcher.model.get_submodule(path)
         rebuilt, num_bytes = _rebuilt(entries, tensors, merged)
@@ -40,7 +42,7 @@ def install_loras(sent: SentLoras, patcher: Any, ctx: WorkerContext) -> dict[str
             continue
         patcher.patches[key] = rebuilt
         apply = partial(patcher.patch_weight_to_device, key, ctx.device, return_weight=True)
-        patches[key.removeprefix("diffusion_model.")] = WeightEdit(entries, apply, num_bytes)
+        patches[key.removeprefix(prefix)] = WeightEdit(entries, apply, num_bytes)
     return patches
 
 

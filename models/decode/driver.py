@@ -125,7 +125,7 @@ def _measured(handle: ModelHandle) -> tuple[Topology, int]:
     seats = [(worker.host, worker.device) for worker in pool.workers]
     facts = [worker.facts for worker in pool.workers if worker.facts]
     room = min(each.total_memory // seats.count(seat) for each, seat in zip(facts, seats, strict=True))
-    return facts[0].topology.slowed(pool.paces.slowdowns), int(room * _USABLE_MEMORY)
+    return facts[0].topology, int(room * _USABLE_MEMORY)
 
 
 def _describe(schedule: Schedule, pool_size: int) -> str:

@@ -19,7 +19,7 @@ class Kernels:
     """Runs each call on the first kernel that offers what the call needs.
 
     An `override` comes first. It must work for plain attention; a call that needs more than it offers (a bias, say)
-    goes to the next kernel, and `report` is told.
+    goes to the next kernel, and `report` is told. The `measured` names follow, the fastest on this device first.
     """
 
     def __init__(
@@ -28,13 +28,18 @@ class Kernels:
         candidates: Sequence[Kernel] = KERNELS,
         check: bool = True,
         report: Callable[[str], None] = logger.debug,
+        measured: Sequence[str] = (),
     ) -> None:
         self.override, self._check, self.report = override, check, report
-        self._candidates = sorted(candidates, key=lambda kernel: kernel.name != override)
+        self._measured, places = measured, {name: place for place, name in enumerate(measured)}
+        ranked = sorted(candidates, key=lambda kernel: places.get(kernel.name, len(places)))
+        self._candidates = sorted(ranked, key=lambda kernel: kernel.name != override)
         self._chosen: dict[Need, tuple[Kernel, str]] = {}
 
     def preferring(self, kernel: Kernel) -> Kernels:
-        """A chooser that tries `kernel` before all but the override."""
+        """A chooser that tries `kernel` before all but the override, unless it gives way to measured ones."""
+        if kernel.is_default and self._measured:
+            return self
         return Kernels(self.override, [kernel, *self._candidates], self._check, self.report)
 
     def __call__(
@@ -67,7 +72,7 @@ class Kernels:
             refusal = self._refusal(kernel, need)
             if refusal is None:
                 reasons = [f"not {', '.join(names)}: {reason}" for reason, names in passed_over.items()]
-                why = "; ".join(reasons) or ("as asked" if kernel.name == self.override else "the first choice")
+                why = "; ".join(reasons) or self._why_first(kernel)
                 return kernel, f"{kernel.name} ({why})"
             plain = Need(need.device, need.dtype, need.head_dim)
             if kernel.name == self.override and (need == plain or self._refusal(kernel, plain)):
@@ -75,14 +80,19 @@ class Kernels:
             passed_over.setdefault(refusal, []).append(kernel.name)
         raise RuntimeError(f"No attention kernel works on {need.device}: {passed_over}. Check the driver and torch.")
 
+    def _why_first(self, kernel: Kernel) -> str:
+        if kernel.name == self.override:
+            return "as asked"
+        return f"measured faster than {', '.join(self._measured[1:])}" if self._measured[1:] else "the first choice"
+
     def _refusal(self, kernel: Kernel, need: Need) -> str | None:
         refusal = kernel.refusal(need)
-        if refusal is None and self._check and (refusal := _fault(kernel, need)):
+        if refusal is None and self._check and (refusal := fault_of(kernel, need)):
             logger.warning("The attention kernel %s is passed over: %s", kernel.name, refusal)
         return refusal
 
 
-def _fault(kernel: Kernel, need: Need) -> str | None:
+def fault_of(kernel: Kernel, need: Need) -> str | None:
     """Run a small case with grouped heads and odd lengths, and say what went wrong."""
     generator = torch.Generator().manual_seed(0)
 

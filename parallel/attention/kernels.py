@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-import importlib
 import inspect
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 
+from ..imports import import_module
 from .partial import Partial
 
 _HALF = (torch.float16, torch.bfloat16)
@@ -32,6 +34,8 @@ class Kernel:
     name: str
     # How far from the reference a healthy kernel may be, where that is more than the dtype explains.
     tolerance = 0.0
+    # A preferred kernel that is only some program's default gives way to those that were measured.
+    is_default = False
 
     def refusal(self, need: Need) -> str | None:
         """Why this kernel cannot serve `need`, or None."""
@@ -134,8 +138,9 @@ class Cudnn(Kernel):
 class FlashAttention(Kernel):
     """One generation of the optional flash-attn package."""
 
-    def __init__(self, name: str, module: str, lse_flag: str, majors: range) -> None:
-        self.name, self._module, self._lse_flag, self._majors = name, module, lse_flag, majors
+    def __init__(self, name: str, modules: Sequence[str], lse_flag: str, majors: range) -> None:
+        """`modules` are its import paths, the newest first, and `majors` the compute capabilities that it runs on."""
+        self.name, self._modules, self._lse_flag, self._majors = name, modules, lse_flag, majors
 
     def refusal(self, need: Need) -> str | None:
         if need.device.type != "cuda":
@@ -145,7 +150,7 @@ class FlashAttention(Kernel):
         if need.dtype not in _HALF or need.head_dim > 256:
             return "it needs 16-bit heads of at most 256 channels"
         try:
-            self._function()
+            _ = self._function
         except Exception as error:  # a build for another torch fails with anything from OSError to RuntimeError
             return "it is not installed" if isinstance(error, ModuleNotFoundError) else f"it fails to load ({error})"
         if not torch.version.hip and torch.cuda.get_device_capability(need.device)[0] not in self._majors:
@@ -155,39 +160,74 @@ class FlashAttention(Kernel):
     def _why_no_lse(self, need: Need) -> str | None:
         """FlashAttention 3 first always returned log-sum-exp, then for a while never, and now does so on request."""
         probe = torch.zeros(1, 16, 1, need.head_dim, dtype=need.dtype, device=need.device)
-        is_given = self._lse_options or isinstance(self._function()(probe, probe, probe), tuple)
+        is_given = self._lse_options or isinstance(self._function(probe, probe, probe), tuple)
         return None if is_given else "this build gives no log-sum-exp"
 
     @cached_property
     def _lse_options(self) -> dict[str, bool]:
-        return {self._lse_flag: True} if self._lse_flag in inspect.signature(self._function()).parameters else {}
+        return {self._lse_flag: True} if _has_parameter(self._function, self._lse_flag) else {}
 
     def __call__(
         self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, bias: torch.Tensor | None, lse: bool, softcap: float
     ) -> Partial:
-        result = self._function()(q, k, v, softcap=softcap, **(self._lse_options if lse else {}))
+        result = self._function(q, k, v, softcap=softcap, **(self._lse_options if lse else {}))
         out = result[0] if isinstance(result, tuple) else result
         return Partial(out, result[1][:, :, : q.shape[1]].transpose(1, 2).float() if lse else None)
 
+    @cached_property
     def _function(self) -> Any:
-        return importlib.import_module(self._module).flash_attn_func
+        for module in self._modules:
+            with suppress(ModuleNotFoundError):
+                return import_module(module).flash_attn_func
+        raise ModuleNotFoundError(self._modules[0])
 
 
-# In order of preference. The reference is chosen only by name.
-KERNELS: tuple[Kernel, ...] = (
-    FlashAttention("flash3", "flash_attn_interface", "return_attn_probs", range(9, 10)),
-    FlashAttention("flash4", "flash_attn.cute", "return_lse", range(9, 12)),
-    FlashAttention("flash2", "flash_attn", "return_attn_probs", range(8, 100)),
+class Sage(Kernel):
+    """SageAttention, for its log-sum-exp. It computes in 8 bits, so it runs only where the user has chosen it."""
+
+    name = "sage"
+    tolerance = 0.3
+
+    def __init__(self, sageattn: Callable[..., Any]) -> None:
+        self._sageattn = sageattn
+
+    @property
+    def gives_lse(self) -> bool:
+        return _has_parameter(self._sageattn, "return_lse")
+
+    def refusal(self, need: Need) -> str | None:
+        if need.bias or need.softcap:
+            return "it takes no bias" if need.bias else "it has no soft cap"
+        return None if self.gives_lse else "SageAttention gives log-sum-exp from version 2 on"
+
+    def __call__(
+        self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, bias: torch.Tensor | None, lse: bool, softcap: float
+    ) -> Partial:
+        out, sums = self._sageattn(q, k, v, tensor_layout="NHD", return_lse=True)
+        return Partial(out, sums.transpose(1, 2).float() if lse else None)
+
+
+# The exact kernels among which a measurement chooses, in the order that holds without one.
+FUSED_KERNELS: tuple[Kernel, ...] = (
+    FlashAttention(
+        "flash3", ("flash_attn_3.flash_attn_interface", "flash_attn_interface"), "return_attn_probs", range(8, 10)
+    ),
+    FlashAttention("flash4", ("flash_attn.cute",), "return_lse", range(8, 13)),
+    FlashAttention("flash2", ("flash_attn",), "return_attn_probs", range(8, 100)),
     Cudnn(),
     TorchFused(),
-    Chunked(),
-    Reference(),
 )
+KERNELS = (*FUSED_KERNELS, Chunked(), Reference())  # the reference is chosen only by name
 
 
 def repeat_heads(kv: torch.Tensor, q: torch.Tensor) -> torch.Tensor:
     """Grouped K or V, with a head for each head of `q`."""
     return kv if kv.shape[2] == q.shape[2] else kv.repeat_interleave(q.shape[2] // kv.shape[2], dim=2)
+
+
+@cache
+def _has_parameter(function: Callable[..., Any], name: str) -> bool:
+    return name in inspect.signature(function).parameters
 
 
 def _cudnn_takes(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> bool:

@@ -13,6 +13,7 @@ from splitreel.parallel import memory
 from splitreel.parallel.attention import patterns
 from splitreel.parallel.attention.split import SplitAttention
 from splitreel.parallel.group import Group, Pending, Traffic, take
+from splitreel.parallel.hooks import replaced
 from splitreel.parallel.layout import Layout, Mesh
 from splitreel.parallel.links import open_links
 from splitreel.parallel.packet import to_device
@@ -71,9 +72,16 @@ class Probe(ModelRunner):
         self._missing = 0
         return {"pid": os.getpid(), "born": self.born, "offloads": self.offloads, "threads": torch.get_num_threads()}
 
-    def crowd_out(self, ctx, ranks):
+    def crowd_out(self, ctx, ranks, beyond_free=1 << 60):
         if ctx.group.rank in ranks:
-            ctx.make_room(1 << 60)
+            ctx.make_room(ctx.room() + beyond_free)
+
+    def weights_mode(self, ctx):
+        return ctx.weights
+
+    def reserve(self, ctx):
+        with replaced(memory, "free_bytes", lambda device: 0):
+            return -ctx.room() * ctx.sharers
 
     def whereabouts(self, ctx):
         return sys.executable, os.path.dirname(sys.modules["splitreel"].__file__), sys.flags.isolated

@@ -1,11 +1,25 @@
 """Each kernel against the definition, and the choice between them."""
 
+import sys
+import time
+from types import SimpleNamespace
+
 import pytest
 import torch
 
 from splitreel.models.magi2.layers import rotate
 from splitreel.parallel.attention.chooser import Kernels
-from splitreel.parallel.attention.kernels import KERNELS, Chunked, Cudnn, FlashAttention, Need, Reference, TorchFused
+from splitreel.parallel.attention.kernels import (
+    KERNELS,
+    Chunked,
+    Cudnn,
+    FlashAttention,
+    Need,
+    Reference,
+    Sage,
+    TorchFused,
+)
+from splitreel.workers.worker.profile import fastest_kernels
 
 CPU = torch.device("cpu")
 
@@ -65,13 +79,59 @@ def flash_3(build):
 
 @pytest.mark.parametrize("build", ["always", "on request", "never"])
 def test_every_build_of_flash_attention_3_serves_what_it_can(build):
-    kernel = FlashAttention("flash3", "flash_attn_interface", "return_attn_probs", range(9, 10))
-    kernel._function = lambda: flash_3(build)
+    kernel = FlashAttention("flash3", ["flash_attn_interface"], "return_attn_probs", range(9, 10))
+    kernel._function = flash_3(build)
     q, k, v = torch.randn(3, 1, 9, 2, 16)
     refusal = kernel._why_no_lse(Need(CPU, torch.float32, 16, lse=True))
     assert refusal == ("this build gives no log-sum-exp" if build == "never" else None)
     for lse in {False, refusal is None}:
         torch.testing.assert_close(kernel(q, k, v, None, lse, 0.0), Reference()(q, k, v, None, lse, 0.0))
+
+
+@pytest.mark.parametrize("module", ["flash_attn_3.flash_attn_interface", "flash_attn_interface"])
+def test_flash_attention_3_is_found_under_either_import_path(module, monkeypatch):
+    monkeypatch.setitem(sys.modules, module, SimpleNamespace(flash_attn_func=len))
+    assert FlashAttention("flash3", KERNELS[0]._modules, "", range(0))._function is len
+
+
+def test_sage_attention_serves_a_ring_from_the_version_that_gives_log_sum_exp():
+    def version_2(q, k, v, tensor_layout="HND", return_lse=False, **_):
+        assert tensor_layout == "NHD" and return_lse
+        out, lse = Reference()(q, k, v, None, True, 0.0)
+        return out, lse.transpose(1, 2)
+
+    def chosen(sageattn):
+        return Kernels().preferring(Sage(sageattn)).choose(Need(CPU, torch.float32, 16, lse=True))
+
+    assert chosen(version_2)[0].name == "sage"
+    assert "not sage: SageAttention gives log-sum-exp from version 2 on" in chosen(lambda q, k, v, **_: q)[1]
+
+
+class Slow(TorchFused):
+    name = "slow"
+
+    def __call__(self, *arguments):
+        time.sleep(0.2)
+        return super().__call__(*arguments)
+
+
+class Wrong(TorchFused):
+    name = "wrong"
+
+    def __call__(self, q, *_):
+        return q, None
+
+
+def test_the_fastest_kernel_that_is_right_comes_first_but_after_a_users_choice():
+    candidates = [Wrong(), Slow(), Cudnn(), TorchFused()]
+    measured, need = fastest_kernels(CPU, candidates), Need(CPU, torch.float32, 16)
+    assert measured == ["torch", "slow", "wrong"]
+    kernels, own = Kernels(candidates=candidates, measured=measured), Careless()
+    assert kernels.choose(need)[1] == "torch (measured faster than slow, wrong)"
+    assert Kernels("slow", candidates, measured=measured).choose(need)[0].name == "slow"
+    assert kernels.preferring(own).choose(need)[0] is own
+    own.is_default = True
+    assert kernels.preferring(own).choose(need)[0].name == "torch"
 
 
 def test_cudnn_gives_its_sums_in_our_order(monkeypatch):

@@ -8,6 +8,7 @@ import torch
 
 from splitreel.benchmarks.allocator import CountingAllocator
 from splitreel.parallel.group import Group
+from splitreel.parallel.links import DeviceLink
 from splitreel.workers.caller.errors import WorkerError
 from splitreel.workers.caller.model_handle import ModelHandle
 from support import rigs
@@ -49,10 +50,23 @@ def test_a_collective_that_is_stuck_on_the_gpus_stream_is_reported_at_the_link_d
     assert time.monotonic() - start < 30
 
 
-def test_a_host_that_runs_ahead_of_its_gpu_pins_only_a_few_messages():
+def test_a_host_that_runs_ahead_never_waits_for_its_gpu_and_pins_only_a_few_messages():
     group, message = Group(LaggingLink(), range(2), 0, torch.device("meta")), 10**8
     with torch.inference_mode(), CountingAllocator() as allocator:
         for _ in range(100):
             sent, received = (torch.empty(message, dtype=torch.uint8, device="meta") for _ in range(2))
             group.exchange({1: sent}, {1: received}, "test").wait()
     assert allocator.peak <= 4 * 2 * message
+
+
+@torch.inference_mode()
+def test_nccl_gets_a_messages_own_memory_under_a_storage_that_the_allocator_will_not_hold_back(monkeypatch):
+    given = []
+    monkeypatch.setattr(torch.distributed, "get_backend", lambda group: "nccl")
+    monkeypatch.setattr(torch.distributed, "P2POp", lambda operation, tensor, *_: given.append(tensor))
+    monkeypatch.setattr(torch.distributed, "batch_isend_irecv", lambda operations: [])
+    received, sent = torch.zeros(64, dtype=torch.uint8).split(32)
+    DeviceLink().start([(1, sent)], [(1, received)])()
+    for alias, message in zip(given, (received, sent), strict=True):
+        assert (alias.data_ptr(), alias.shape) == (message.data_ptr(), message.shape)
+        assert not alias.untyped_storage().resizable()  # as no storage is that an allocator has not made

@@ -77,11 +77,6 @@ def test_a_worker_with_little_memory_gets_a_share_that_fits():
     assert choice.layout.workers == 2 and fetch_seconds(choice.layout) == 0
 
 
-def test_splitting_is_given_up_once_its_steps_have_proved_no_faster():
-    choice = choose_layout("auto", LONG, FAST, overrun=2.1)
-    assert choice.layout == Layout() and "were measured" in choice.why
-
-
 def test_a_link_that_hides_nothing_and_slow_launches_both_count():
     slow_link = replace(FAST, bandwidth=3e6)
     assert auto(LONG, slow_link).workers == 2 and auto(LONG, replace(slow_link, overlaps=False)).workers == 1

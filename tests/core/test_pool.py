@@ -11,14 +11,18 @@ import weakref
 import psutil
 import pytest
 import torch
+from core.toy import ADAPTER, WIDTH
 
+from splitreel.models.handle import TransformerHandle
 from splitreel.parallel.channel import Channel
 from splitreel.parallel.packet import NotPlainData
+from splitreel.workers.caller import executors
 from splitreel.workers.caller.errors import WorkerError
 from splitreel.workers.caller.input_cache import InputCache, Reused
 from splitreel.workers.caller.model_handle import ModelHandle
 from splitreel.workers.worker.context import WorkerContext
 from splitreel.workers.worker.model_cache import ModelCache
+from support import rigs
 
 PROBE = "tests.core.runners:Probe"
 
@@ -112,6 +116,28 @@ def test_the_caller_learns_when_one_worker_offloads_a_model_for_another(workers)
     assert first.executor.missing_bytes(first._key, None) == 100
     assert [worker["offloads"] for worker in first.call("identity")] == [0, 1]
     assert first.executor.missing_bytes(first._key, None) == 0
+
+
+def test_a_release_that_finds_the_pools_turn_taken_is_made_when_that_ends(workers):
+    handle = ModelHandle(workers(2), PROBE, {})
+    handle.call("identity")
+    with executors.turn_of(handle.executor):
+        executors.release_models()
+        assert handle.is_loaded
+    assert not handle.is_loaded
+    handle.call("identity")
+    assert handle.is_loaded
+
+
+def test_a_transformer_leaves_the_device_after_other_models_though_it_was_used_before_them(workers):
+    with rigs.rigged(workers(2), copies=True, capacity=[10**8] * 2) as parallel_config:
+        transformer, other = TransformerHandle(parallel_config, ADAPTER, None), ModelHandle(parallel_config, PROBE, {})
+        transformer.forward({"x": torch.randn(1, 8, WIDTH)}, 0)
+        other.call("identity")
+        held = transformer.executor.missing_bytes(transformer._key, None)
+        ModelHandle(parallel_config, PROBE, {"name": "third"}).call("crowd_out", {"ranks": [0], "beyond_free": 50})
+        assert (held, transformer.executor.missing_bytes(transformer._key, None)) == (0, 0)
+        assert other.call("identity")[0]["offloads"] == 1
 
 
 def test_the_watchdog_does_not_keep_a_result(workers):

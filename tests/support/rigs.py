@@ -66,8 +66,9 @@ def forced_copies():
 class Rig(ModelRunner):
     """Changes its worker until it is called again."""
 
-    def install(self, ctx, strict=False, copies=False, capacity=None, upload_rate=math.inf, slowdowns=None):
-        """`capacity` is the device's bytes, by rank; of those, only the models' weights count as taken.
+    def install(self, ctx, strict=False, copies=False, capacity=None, upload_rate=math.inf, slowdowns=None, taken=None):
+        """`capacity` is the device's bytes, by rank; of those, only the models' weights count as taken, and what
+        other programs have `taken`, by rank.
 
         `slowdowns` make the profile say that ranks are so many times slower.
         """
@@ -77,16 +78,20 @@ class Rig(ModelRunner):
             _installed.enter_context(replaced(ctx.group, name, StrictLink(getattr(ctx.group, name))))
         if copies:
             _installed.enter_context(forced_copies())
-            topology = replace(ctx.topology, upload_rates=(upload_rate,) * ctx.group.size)
+            topology = replace(worker._topology, upload_rates=(upload_rate,) * ctx.group.size)
             _installed.enter_context(replaced(worker, "_topology", topology))
         if slowdowns:
             _installed.enter_context(replaced(worker, "_topology", worker._topology.slowed(slowdowns)))
         if capacity is not None:
             models = worker._models._runners
             _installed.enter_context(replaced(worker, "_sharers", 1))
+            _installed.enter_context(
+                replaced(worker, "_topology", replace(worker._topology, capacities=tuple(capacity)))
+            )
+            mine = capacity[ctx.group.rank] - (taken[ctx.group.rank] if taken else 0)
 
             def free_bytes(device):
-                return capacity[ctx.group.rank] - sum(runner.held_bytes for runner in models.values())
+                return mine + memory.reserve_bytes(device) - sum(runner.held_bytes for runner in models.values())
 
             _installed.enter_context(replaced(memory, "free_bytes", free_bytes))
 

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import os
 import threading
 from pathlib import Path
 
+from ...parallel.variables import variables
 from . import ctrl_c
 
 BACKGROUND_THREAD = "splitreel-ahead"
@@ -14,6 +14,12 @@ BACKGROUND_THREAD = "splitreel-ahead"
 class AppHooks:
     # How a user can tell whether a fault lies in the splitting.
     how_to_isolate = "use a single device to see whether the job runs there"
+    how_to_measure_again = (
+        "delete the file of kept speeds, which SPLITREEL_SPEEDS names or else ~/.cache/splitreel holds"
+    )
+
+    def expect_workers(self) -> None:
+        """Called once, when something in this process first asks for workers."""
 
     def check_interrupt(self) -> None:
         """Raise to cancel the running job. Called twenty times a second while waiting for workers."""
@@ -22,9 +28,23 @@ class AppHooks:
     def make_room(self, gpu: int, num_bytes: int | None) -> None:
         """Free `num_bytes` of the caller's own memory on a GPU; None asks for all that can go."""
 
+    def reserve_bytes(self) -> int:
+        """What workers leave free on each device, for other programs."""
+        return 0
+
+    def weights_for_auto(self) -> str:
+        """The mode for a user who has left `weights` on auto."""
+        return "auto"
+
+    def speeds_file(self) -> Path:
+        return _file("SPEEDS", ".cache/splitreel/speeds.json")
+
     def clusters_file(self) -> Path:
-        default = Path.home() / "comfy" / "ComfyUI" / "user" / "splitreel" / "clusters.json"
-        return Path(os.environ.get("SPLITREEL_CLUSTERS") or default)
+        return _file("CLUSTERS", "comfy/ComfyUI/user/splitreel/clusters.json")
+
+
+def _file(setting: str, in_home: str) -> Path:
+    return Path(variables.get(f"SPLITREEL_{setting}") or Path.home() / in_home)
 
 
 _current = AppHooks()

@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from .devices import MAX_WORKERS
-from .worker_handle import MAIN_HOST
+
+MAIN_HOST = "main"
 
 FORMAT_VERSION = 1
 DEFAULT_PORT = 29650

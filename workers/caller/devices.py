@@ -12,6 +12,7 @@ from dataclasses import dataclass
 import torch
 
 from ...parallel import nvml
+from ...parallel.variables import variables
 
 MAX_WORKERS = 64
 # Each worker costs a few hundred megabytes before it holds any weights, so sharing has a limit.
@@ -100,6 +101,6 @@ def _visible_gpus(count: int) -> str:
     advice = f'only {"GPU 0 is" if count == 1 else f"GPUs 0 to {count - 1} are"} visible. Use "auto" or those numbers.'
     if sys.platform == "win32":
         return f"{advice} {_SHOW_ALL_ON_WINDOWS}."
-    if "CUDA_VISIBLE_DEVICES" in os.environ:
-        return f"{advice} CUDA_VISIBLE_DEVICES, which --cuda-device sets, is {os.environ['CUDA_VISIBLE_DEVICES']}."
+    if "CUDA_VISIBLE_DEVICES" in variables:
+        return f"{advice} CUDA_VISIBLE_DEVICES, which --cuda-device sets, is {variables['CUDA_VISIBLE_DEVICES']}."
     return advice

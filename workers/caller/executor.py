@@ -11,14 +11,18 @@ from typing import Any
 
 from ...parallel.links import NCCL_WITHOUT_P2P, SHARED, usable_backends, why_unlinkable
 from ..protocol import Cost, Drop, Offload, Profile
+from . import kept_speeds
 from .app_hooks import is_in_background
+from .clusters import MAIN_HOST
 from .config import DeviceSet, ParallelConfig
 from .errors import WorkerError, stopped
 from .input_cache import InputCache
+from .kept_speeds import Speeds
 from .pool import Pool
-from .worker_handle import MAIN_HOST
 
 logger = logging.getLogger("splitreel")
+
+_PROFILE_BYTES = 10**9  # of a device, for measuring it
 
 
 class Executor:
@@ -28,6 +32,7 @@ class Executor:
         self.num_waiting = 0  # jobs that want `turn`, apart from work in the background
         self.ahead: tuple[threading.Thread, Sequence[int]] | None = None  # such work, and the GPUs that it keeps off
         self.is_barred = False  # the user has stopped the workers, for the rest of the caller's present run
+        self.is_due_release = False  # of all models, as soon as `turn` is free
         self.pool: Pool | None = None
         self.input_caches: dict[str, InputCache] = {}
         self.users: Counter[str] = Counter()  # live handles per runner; "" counts holds on the workers themselves
@@ -38,8 +43,11 @@ class Executor:
         self.last_error, self.last_error_at = "", 0.0
         self.seconds = self.wait_seconds = 0.0  # over all calls: the slowest rank's time, and the mean wait
         self.starts = self.loads = self.calls = 0
+        self.calls_by_workers: Counter[int] = Counter()  # by how many of them took part
         self.recent_costs: deque[list[Cost]] = deque(maxlen=256)  # by call, then by rank
         self._backends: list[str] | None = None  # from the one that last worked on
+        self._is_asked_to_measure = False
+        self._doubt_from_start: str | None = None
 
     @property
     def live_pool(self) -> Pool | None:
@@ -55,12 +63,60 @@ class Executor:
         return sum(worker.missing_bytes.get(key, 0) for worker, device in local if device.gpu == gpu)
 
     def ready_pool(self) -> Pool:
-        """The pool, started if need be, on the first backend that passes the start-up check. Hold `turn`."""
+        """The pool, started if need be, and planning with this machine's kept speeds. Hold `turn`."""
+        pool = self.live_pool or self._new_pool()
+        if not pool.has_true_profile:
+            self._settle_speeds(pool)
+        return pool
+
+    def measure_again(self) -> None:
+        """From any thread. It happens before the next job."""
+        self._is_asked_to_measure = True
+        self._doubt_speeds(None)
         if pool := self.live_pool:
-            if not (pool.has_true_profile or is_in_background()):
-                pool.learn_facts([Profile()])
-                pool.has_true_profile = True
-            return pool
+            pool.has_true_profile = False
+
+    def judge_speeds(self, pool: Pool) -> None:
+        """After a call whose layout followed the kept speeds."""
+        if pool.has_true_profile:
+            self._doubt_speeds(kept_speeds.doubt_from_steps(pool.paces) or self._doubt_from_start)
+
+    def _settle_speeds(self, pool: Pool) -> None:
+        description, at_start = kept_speeds.describe(pool.workers), pool.speeds
+        if not self._is_asked_to_measure and (kept := kept_speeds.load(description, at_start)):
+            pool.use_speeds(kept)
+            self._doubt_from_start = kept_speeds.doubt_from_start(kept.topology, at_start.topology)
+        elif is_in_background():  # the caller is at work on these devices
+            return
+        else:
+            kept_speeds.keep(description, self._measure(pool))
+            self._is_asked_to_measure, self._doubt_from_start = False, None
+        pool.has_true_profile = True
+
+    def _measure(self, pool: Pool) -> Speeds:
+        """Steps that were far off know the ranks' proportions better than any test does."""
+        before, slowdowns = pool.speeds.topology, pool.paces.slowdowns
+        if pool.models:
+            pool.execute([Offload(None, _PROFILE_BYTES)])
+        pool.learn_facts([Profile(tells_alike_apart=self._is_asked_to_measure)])
+        topology, kernels = pool.speeds
+        if slowdowns:
+            shown = before.slowed(slowdowns).speeds
+            factors = [now / speed for now, speed in zip(topology.speeds, shown, strict=True)]
+            topology = topology.slowed([factor / min(factors) for factor in factors])
+        pool.use_speeds(Speeds(topology, kernels))
+        return pool.speeds
+
+    def _doubt_speeds(self, doubt: str | None) -> None:
+        if doubt is None:
+            self.notes.pop("speeds", None)
+        elif "speeds" in self.notes:  # its figure changes with every step, which is no news for the log
+            self.notes["speeds"] = doubt
+        else:
+            self.note("speeds", doubt)
+
+    def _new_pool(self) -> Pool:
+        """On the first backend that passes the start-up check."""
         if self.is_barred:
             raise stopped()
         self.input_caches.clear()
@@ -69,7 +125,6 @@ class Executor:
             self.starts += 1
             logger.info("Splitreel: starting %d worker(s) on %s", self.device_set.size, self.device_set)
             pool = self.pool = Pool(self.device_set, self.note, self.record_error)
-            pool.has_true_profile = not is_in_background()
             try:
                 pool.start(backends)
                 break

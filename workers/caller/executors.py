@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from . import ctrl_c
+from . import ctrl_c, kept_speeds
 from .app_hooks import current_hooks, is_in_background
 from .config import DeviceSet, ParallelConfig
 from .executor import Executor
@@ -26,6 +26,7 @@ _lock = threading.Lock()
 def executor_for(device_set: DeviceSet) -> Executor:
     with _lock:
         if not _executors:
+            current_hooks().expect_workers()
             threading.Thread(target=_sweep, name="splitreel-sweep", daemon=True).start()
             atexit.register(stop_workers)
         if device_set not in _executors:
@@ -47,6 +48,21 @@ def turn_of(executor: Executor) -> Iterator[None]:
             yield
         finally:
             executor.used_at = time.monotonic()
+            _end_turn(executor)
+
+
+def _end_turn(executor: Executor) -> None:
+    executor.turn.release()
+    _release_if_due(executor)
+
+
+def _release_if_due(executor: Executor) -> None:
+    """If someone else has the turn, the release is theirs to make as that ends."""
+    while executor.is_due_release and executor.turn.acquire(blocking=False):
+        try:
+            executor.is_due_release = False
+            executor.drop()
+        finally:
             executor.turn.release()
 
 
@@ -107,12 +123,25 @@ def free_gpu(
             executor.offload(gpu, num_bytes)
 
 
+def holds_models(gpu: int) -> bool:
+    """Whether any workers have a model on that GPU of the caller's."""
+    pools = (executor.live_pool for executor in all_executors() if gpu in executor.device_set.gpus)
+    return any(pool and pool.models for pool in pools)
+
+
 def release_models() -> None:
-    """Release every model on idle workers. The workers stay, and reload what the next call needs."""
+    """Release every model: at once on idle workers, and on others after their present job. The next call reloads."""
     for executor in all_executors():
         _cut_short(executor)
-    for executor in _idle_executors():
-        executor.drop()
+        executor.is_due_release = True
+        _release_if_due(executor)
+
+
+def measure_again() -> None:
+    """Forget this machine's kept speeds. Each pool measures them before its next job. Never waits for one."""
+    kept_speeds.forget()
+    for executor in all_executors():
+        executor.measure_again()
 
 
 def stop_workers() -> None:
@@ -139,7 +168,7 @@ def _idle_executors() -> Iterator[Executor]:
             try:
                 yield executor
             finally:
-                executor.turn.release()
+                _end_turn(executor)
 
 
 def _sweep() -> None:
@@ -152,7 +181,7 @@ def _sweep() -> None:
                 try:
                     executor.drop(unused)
                 finally:
-                    executor.turn.release()
+                    _end_turn(executor)
             pool, idle = executor.live_pool, time.monotonic() - executor.used_at
             wanted = (
                 executor is latest

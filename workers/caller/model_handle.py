@@ -94,10 +94,13 @@ class ModelHandle:
                 loading = key not in pool.models
                 dropped = executor.unused(0) if loading else []
                 input_cache = executor.input_caches.get(key, InputCache()).copy()
-                wishes = parallel_config.weights, parallel_config.layout, parallel_config.kernel
-                measured = pool.paces.slowdowns, pool.last_timings
+                weights = (
+                    current_hooks().weights_for_auto() if parallel_config.weights == "auto" else parallel_config.weights
+                )
+                wishes = weights, parallel_config.layout, parallel_config.kernel
+                reserve = current_hooks().reserve_bytes()
                 requests = [
-                    Call(key, self._factory, self._source, method, each, dropped, *wishes, *measured)
+                    Call(key, self._factory, self._source, method, each, dropped, *wishes, reserve)
                     for each in _by_rank(input_cache.prepare(arguments), self.size)
                 ]
                 pending = pool.submit(requests, piped)
@@ -120,6 +123,9 @@ class ModelHandle:
         self.costs = [reply.cost for reply in replies]
         if not is_in_background():
             executor.record_call(self.costs)
+            executor.calls_by_workers[sum(not reply.idle for reply in replies)] += 1
+        if parallel_config.layout == "auto":
+            executor.judge_speeds(pool)
 
     def _make_room(self, working_bytes: int) -> None:
         """Workers keep what fits in the memory that they find free, so idle models must leave before they look."""

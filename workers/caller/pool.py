@@ -16,15 +16,17 @@ import torch.distributed as dist
 from ...parallel.links import NCCL_WITHOUT_P2P, SHARED, shares_memory
 from ...parallel.packet import Packet
 from ...parallel.shared_link import new_region
-from ...parallel.timings import Paces, Timing
+from ...parallel.timings import Paces
 from .. import protocol
 from ..protocol import Deadlines, Reply, Request
 from .app_hooks import current_hooks
+from .clusters import MAIN_HOST
 from .config import DeviceSet
 from .errors import WorkerError, stopped
+from .kept_speeds import Speeds
 from .pending_call import PendingCall
 from .rendezvous import rendezvous, roster
-from .worker_handle import MAIN_HOST, WorkerHandle
+from .worker_handle import WorkerHandle
 
 _TICK_SECONDS = 0.25
 _POLL_SECONDS = 0.05
@@ -43,11 +45,10 @@ class Pool:
         self.failure: WorkerError | None = None
         self.backend = ""  # known once all workers have reported
         self.ready = False
-        self.has_true_profile = True  # it was measured with nothing else running
+        self.has_true_profile = False  # the workers plan with the kept speeds, and not with those of their start
         self.was_stopped = False  # on purpose, and not for a fault
         self.models: list[str] = []
         self.paces = Paces(len(self.workers))
-        self.last_timings: list[Timing] = []  # of the last job, if it ended well
         self._call: PendingCall | None = None
         self._numbers = itertools.count()
         self._interruptible = True
@@ -77,7 +78,7 @@ class Pool:
         """Send one request to every rank, or each its own, once a cancelled job has wound down."""
         while self._call is not None and not self._call.finished:
             self._wait(lambda: self._call is None or self._call.finished)
-        number, self.last_timings = next(self._numbers), []
+        number = next(self._numbers)
         packets = [Packet(protocol.Job(number, request)) for request in requests]
         with self._changed, self._all_or_end():
             if self.failure:
@@ -107,8 +108,7 @@ class Pool:
         replies = [call.replies[worker.rank] for worker in self.workers]
         with self._changed:
             self._call = None
-        self.last_timings = [reply.timing for reply in replies]
-        self.paces.observe(self.last_timings)
+        self.paces.observe([reply.timing for reply in replies])
         return replies
 
     def execute(self, requests: Sequence[Request], interruptible: bool = True) -> list[Reply]:
@@ -176,9 +176,18 @@ class Pool:
             ]
             self.learn_facts(joins)
 
-    def learn_facts(self, requests: Sequence[protocol.Join | protocol.Profile]) -> None:
+    def learn_facts(self, requests: Sequence[protocol.Join | protocol.Profile | protocol.UseSpeeds]) -> None:
         for worker, reply in zip(self.workers, self.execute(requests), strict=True):
             worker.facts = reply.result
+
+    @property
+    def speeds(self) -> Speeds:
+        facts = [worker.facts for worker in self.workers if worker.facts]
+        return Speeds(facts[0].topology, [each.kernels for each in facts])
+
+    def use_speeds(self, speeds: Speeds) -> None:
+        self.learn_facts([protocol.UseSpeeds(speeds.topology, kernels) for kernels in speeds.kernels])
+        self.paces = Paces(len(self.workers))
 
     def _open_store(self, address: str) -> int:
         """Start the store in which ranks meet, and return its port. Left alone, it would listen on every interface."""

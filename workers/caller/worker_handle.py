@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import signal
-import subprocess
 import threading
 import time
 from collections import deque
@@ -16,8 +15,8 @@ import psutil
 from ...parallel.channel import Channel
 from ...parallel.files import RELOAD
 from ..protocol import Beat, WorkerFacts
-
-MAIN_HOST = "main"
+from .clusters import MAIN_HOST
+from .spawn import Process, exit_code
 
 
 @dataclass
@@ -25,7 +24,7 @@ class WorkerHandle:
     rank: int
     device: str
     host: str = MAIN_HOST
-    process: subprocess.Popen[bytes] | None = None  # None on another host
+    process: Process | None = None  # None on another host
     channel: Channel | None = None
     facts: WorkerFacts | None = None  # from the start-up check
     beat: Beat = field(default_factory=Beat)
@@ -72,9 +71,7 @@ class WorkerHandle:
         """The cause and the advice, once the channel has closed."""
         if self.process is None:
             return "the connection to its host was lost", "Check that host, its torchrun command and the network."
-        try:
-            code = self.process.wait(2)
-        except subprocess.TimeoutExpired:
+        if (code := exit_code(self.process, 2)) is None:
             return "the worker closed its connection", "Look for its last lines in the log."
         if code >= 0:
             return f"the worker exited with code {code}", "Look for its last lines in the log."
@@ -105,9 +102,8 @@ class WorkerHandle:
 
     def reap(self) -> None:
         if self.process:
-            with contextlib.suppress(subprocess.TimeoutExpired, OSError):
-                self.process.wait(5)
-                if self.process.stdin:
+            with contextlib.suppress(OSError):
+                if exit_code(self.process, 5) is not None and self.process.stdin:
                     self.process.stdin.close()
 
     def status(self, is_pool_busy: bool) -> dict[str, Any]:

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import functools
-import importlib
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -16,7 +15,7 @@ from ...parallel import memory
 from ...parallel.attention.chooser import Kernels
 from ...parallel.files import FileRef, Stamps, locate
 from ...parallel.group import Group
-from ...parallel.timings import Timing
+from ...parallel.imports import import_module
 from ...parallel.topology import Topology
 
 _PACKAGE = __name__.rsplit(".", 3)[0]
@@ -30,6 +29,7 @@ class ModelRunner:
     """
 
     lora_files: Stamps | None = None  # that it has mapped beside those which it was built from
+    leaves_last = False  # when room is short, its weights stay while other runners have any to give up
 
     def __init__(self, ctx: WorkerContext, source: Any) -> None:
         pass
@@ -76,9 +76,8 @@ class WorkerContext:
     note: Callable[[str, str], None] = lambda topic, text: None
     # Offload weights of this worker's other runners, the least recently used first, until so many bytes are free.
     make_room: Callable[[int], object] = lambda num_bytes: None
-    # Time the rest of this call, in which this rank is expected to compute for so many seconds. Shares follow these.
+    # Time the rest of this call, in which this rank is expected to compute for so many seconds.
     start_timing: Callable[[float], None] = lambda expected: None
-    last_timings: Sequence[Timing] = ()  # by rank, of the job before this one if that was timed
     located: Stamps = field(default_factory=dict)  # the files that this call has asked for
     idle: bool = False  # the layout left this rank out
 
@@ -116,7 +115,7 @@ def on_first_rank(method: Callable[..., Any]) -> Callable[..., Any]:
 def import_class(name: str, base: type) -> Any:
     """The subclass of `base` that "models.some.module:Class" names. Only this package's classes can be named."""
     match = re.fullmatch(r"(\w+(?:\.\w+)*):(\w+)", name)
-    found = getattr(importlib.import_module(f"{_PACKAGE}.{match[1]}"), match[2], None) if match else None
+    found = getattr(import_module(f"{_PACKAGE}.{match[1]}"), match[2], None) if match else None
     if not (isinstance(found, type) and issubclass(found, base)):
         raise ValueError(f"{name} is not a model that workers can hold")
     return found

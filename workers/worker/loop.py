@@ -23,7 +23,6 @@ import torch.distributed as dist
 
 from ...parallel import memory
 from ...parallel.attention.chooser import Kernels
-from ...parallel.attention.kernels import Need
 from ...parallel.channel import Address, Channel, connect
 from ...parallel.group import Group
 from ...parallel.links import Link, open_links
@@ -39,6 +38,7 @@ from .context import WorkerContext
 from .model_cache import ModelCache
 
 _BEAT_SECONDS = 0.25
+_IDLE_SECONDS = 1.0
 
 
 def serve_locally(address: Address, token: str, rank: int, gpu: int | None) -> None:
@@ -66,6 +66,8 @@ class Worker:
         self._sharers = 1
         self._models = ModelCache(device)
         self._kernels: dict[str, Kernels] = {}
+        self._kernel_order: list[str] = []
+        self._host_links: dict[str, float] = {}
         self._kernels_used: dict[str, None] = {}
         self._state: protocol.State = "starting"
         self._job_number = -1
@@ -76,7 +78,7 @@ class Worker:
         threading.Thread(target=self._listen, name="splitreel-listen", daemon=True).start()
         threading.Thread(target=self._beat, name="splitreel-beat", daemon=True).start()
         while True:
-            self._channel.send(self._answer(*self._inbox.get()))
+            self._channel.send(self._answer(*self._next_job()))
             self._state = "idle"
             # After an error that all ranks shared, transfers may still be in flight. If it was not shared, the caller
             # ends this process; until then a lost peer is no news.
@@ -85,16 +87,13 @@ class Worker:
             except RuntimeError:
                 time.sleep(Deadlines().silence)
                 self._leave()
-            if self._device.type == "cuda" and self._inbox.empty():
-                self._tidy_when_idle()
 
-    def _tidy_when_idle(self) -> None:
+    def _next_job(self) -> tuple[protocol.Job, CancelToken]:
         """Between sampling steps the cached memory is about to be used again; afterwards others need it."""
-        until = time.monotonic() + 1.0
-        while self._inbox.empty() and time.monotonic() < until:
-            time.sleep(0.001)
-        if self._inbox.empty():
-            torch.cuda.empty_cache()
+        with contextlib.suppress(queue.Empty):
+            return self._inbox.get(timeout=_IDLE_SECONDS)
+        torch.cuda.empty_cache()  # it opens no context where there is none
+        return self._inbox.get()
 
     def _listen(self) -> None:
         token = CancelToken()
@@ -184,7 +183,10 @@ class Worker:
             return self._join(request)
         if isinstance(request, protocol.Profile):
             assert self._topology is not None
-            return self._profile(self._topology.hosts)
+            topology = self._measure(self._topology.hosts, request.tells_alike_apart)
+            return self._use(topology, profile.fastest_kernels(self._device))
+        if isinstance(request, protocol.UseSpeeds):
+            return self._use(request.topology, request.kernels)
         if isinstance(request, protocol.Call):
             return self._call(request)
         if isinstance(request, protocol.Import):
@@ -215,29 +217,35 @@ class Worker:
             self._group = Group(links[0], range(size), join.rank, device, weights_link=links[1])
             profile.check_exchange(self._group)
             profile.check_exchange(self._group.for_weights())
-        return self._profile(join.hosts)
+        return self._use(self._measure(join.hosts), [kernel.name for kernel in profile.willing_kernels(device)])
 
-    def _profile(self, hosts: Sequence[str]) -> protocol.WorkerFacts:
-        device, self._topology = self._device, profile.measure(self._group, hosts)
-        dtype = torch.float16 if device.type == "cuda" else torch.float32
+    def _measure(self, hosts: Sequence[str], tells_alike_apart: bool = False) -> Topology:
+        topology = profile.measure(self._group, hosts, self._sharers, tells_alike_apart)
+        self._host_links = profile.host_links(self._group, topology)
+        return topology
+
+    def _use(self, topology: Topology, kernels: list[str]) -> protocol.WorkerFacts:
+        self._topology, self._kernel_order, self._kernels = topology, kernels, {}
         return protocol.WorkerFacts(
             link=self._group.link.name if self._group.link else "none",
-            topology=self._topology,
-            host_links=profile.host_links(self._group, self._topology),
-            kernel=self._chooser("auto").choose(Need(device, dtype, 128, lse=True))[1],
-            name=profile.device_name(device),
-            total_memory=memory.total_bytes(device),
+            topology=topology,
+            host_links=self._host_links,
+            kernels=kernels,
+            kernel=self._chooser("auto").choose(replace(profile.usual_need(self._device), lse=True))[1],
+            name=profile.device_name(self._device),
+            total_memory=memory.total_bytes(self._device),
         )
 
     def _call(self, call: protocol.Call) -> object:
         assert self._topology is not None
         sent = replace(call.arguments, values=map_leaves(call.arguments.values, self._read_pipe))
         arguments, number = self._models.restore_arguments(call.key, sent), self._job_number
+        memory.leave_free(call.reserve_bytes)
         if call.drop:
             self._models.drop(call.drop)
         ctx = WorkerContext(
             self._group,
-            self._topology.slowed(call.slowdowns),
+            self._topology,
             self._chooser(call.kernel),
             call.weights,
             call.layout,
@@ -250,7 +258,6 @@ class Worker:
             note=lambda topic, text: self._channel.send(protocol.Note(topic, text)) if self._group.rank == 0 else None,
             make_room=lambda num_bytes: self._models.make_room(num_bytes * self._sharers, but=call.key),
             start_timing=self._start_timing,
-            last_timings=call.last_timings,
         )
         if call.method.startswith("_"):
             raise ValueError(f"{call.method} is not a public method")
@@ -273,5 +280,7 @@ class Worker:
 
     def _chooser(self, override: str) -> Kernels:
         if override not in self._kernels:
-            self._kernels[override] = Kernels(override, report=self._kernels_used.setdefault)
+            self._kernels[override] = Kernels(
+                override, measured=self._kernel_order, report=self._kernels_used.setdefault
+            )
         return self._kernels[override]

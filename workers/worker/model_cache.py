@@ -59,7 +59,7 @@ class ModelCache:
 
     def make_room(self, num_bytes: int | None, but: str | None = None) -> None:
         """Offload weights until so many bytes are free beside the device's reserve, or all weights for None."""
-        for key, runner in self._runners.items():
+        for key, runner in sorted(self._runners.items(), key=lambda entry: entry[1].leaves_last):
             if key == but or not runner.held_bytes:
                 continue
             free = memory.free_bytes(self._device) - memory.reserve_bytes(self._device)

@@ -12,11 +12,16 @@ import torch
 import torch.nn.functional as F
 
 from ...parallel import memory
+from ...parallel.attention.chooser import fault_of
+from ...parallel.attention.kernels import FUSED_KERNELS, Kernel, Need
 from ...parallel.group import Group
 from ...parallel.links import STAGED
 from ...parallel.topology import Topology
 
 _ENOUGH_SECONDS = 0.03
+_SUSTAINED_SECONDS = 1.0
+_UNLIKE = 1.25
+_USUALLY_TAKEN_BYTES = 2 * 10**9  # by a desktop, the caller's and the worker's contexts, and the reserve
 _MOST_BYTES = 1 << 26
 # One exchange alone looks too fast: a rank that comes late finds its data there, and buffers swallow what it sends.
 _IN_A_ROW = 4
@@ -37,7 +42,7 @@ def check_exchange(group: Group) -> None:
         raise RuntimeError("a test message arrived damaged")
 
 
-def measure(group: Group, hosts: Sequence[str]) -> Topology:
+def measure(group: Group, hosts: Sequence[str], sharers: int = 1, tells_alike_apart: bool = False) -> Topology:
     """The same figures on every rank. Those of a link are the worst that any rank saw."""
     mine = hosts[group.rank]
     neighbours = [rank for rank, host in enumerate(hosts) if host == mine and rank != group.rank]
@@ -46,27 +51,59 @@ def measure(group: Group, hosts: Sequence[str]) -> Topology:
     between = _link_speed(group, strangers) if strangers else (math.inf, 0.0)
     device, on_gpu = group.device, group.device.type == "cuda"
     kind = zlib.crc32(f"{mine} {device_name(device)}".encode())
-    own = kind, _flops(device), _memory_rate(device), _upload_rate(device), _launch_seconds(device)
-    kinds, speeds, memory_rates, upload_rates, launches = zip(*group.share_numbers(*own), strict=True)
+    capacity = max(memory.total_bytes(device) - _USUALLY_TAKEN_BYTES, 10**9) // sharers
+    flops = _flops(device, _SUSTAINED_SECONDS if tells_alike_apart else 0.0)
+    own = kind, capacity, flops, _memory_rate(device), _upload_rate(device), _launch_seconds(device)
+    kinds, capacities, speeds, memory_rates, upload_rates, launches = zip(*group.share_numbers(*own), strict=True)
     if on_gpu:
         torch.cuda.empty_cache()
 
     def best_of_its_kind(figures: Sequence[float]) -> tuple[float, ...]:
-        """So short a test cannot tell like devices apart. Finished steps do."""
         return tuple(max(f for f, other in zip(figures, kinds, strict=True) if other == kind) for kind in kinds)
 
-    return Topology(
-        min(best_of_its_kind(speeds)),
+    # A short test cannot tell like devices apart, and a long one only where they differ clearly.
+    best = best_of_its_kind(speeds)
+    slowdowns = [
+        top / own if tells_alike_apart and top / own > _UNLIKE else 1.0 for own, top in zip(speeds, best, strict=True)
+    ]
+    topology = Topology(
+        min(best),
         *inside,
         tuple(hosts),
         *between,
         upload_rates=upload_rates,
-        speeds=best_of_its_kind(speeds),
+        speeds=best,
         memory_rates=best_of_its_kind(memory_rates),
         launch_seconds=max(launches),
         queues=all(map(math.isfinite, upload_rates)),
         overlaps=not (group.link and group.link.name == STAGED),
+        capacities=tuple(map(int, capacities)),
     )
+    return topology.slowed(slowdowns)
+
+
+def usual_need(device: torch.device) -> Need:
+    """Self-attention, as the released models run it on `device`."""
+    if device.type != "cuda":
+        return Need(device, torch.float32, 128)
+    return Need(device, torch.bfloat16 if torch.cuda.get_device_capability(device)[0] >= 8 else torch.float16, 128)
+
+
+def willing_kernels(device: torch.device, candidates: Sequence[Kernel] = FUSED_KERNELS) -> list[Kernel]:
+    return [kernel for kernel in candidates if kernel.refusal(usual_need(device)) is None]
+
+
+def fastest_kernels(device: torch.device, candidates: Sequence[Kernel] = FUSED_KERNELS) -> list[str]:
+    """The names of the willing kernels, the fastest first. One that fails its check comes last."""
+    need, willing = usual_need(device), willing_kernels(device, candidates)
+    q = torch.randn(1, 16384 if device.type == "cuda" else 128, 8, need.head_dim, device=device, dtype=need.dtype)
+
+    def seconds(kernel: Kernel) -> float:
+        if fault_of(kernel, need):
+            return math.inf
+        return _fastest(lambda: kernel(q, q, q, None, False, 0.0), device, 5)
+
+    return [kernel.name for kernel in sorted(willing, key=seconds)]
 
 
 def device_name(device: torch.device) -> str:
@@ -88,17 +125,21 @@ def host_links(group: Group, topology: Topology) -> dict[str, float]:
     return links
 
 
-def _flops(device: torch.device) -> float:
+def _flops(device: torch.device, sustained_seconds: float) -> float:
     """Of matrix products and attention, three to one, as in a step of a released model."""
     width, dtype = (4096, torch.float16) if device.type == "cuda" else (512, torch.float32)
     x, weight = (torch.randn(1, rows, width, device=device, dtype=dtype) for rows in (width, 6 * width))
     heads = x.unflatten(2, (-1, 128)).transpose(1, 2)
 
-    def work() -> None:
-        F.linear(x, weight[0])
-        F.scaled_dot_product_attention(heads, heads, heads)
+    def work(rounds: int = 1) -> None:
+        for _ in range(rounds):
+            F.linear(x, weight[0])
+            F.scaled_dot_product_attention(heads, heads, heads)
 
-    return 16 * width**3 / _fastest(work, device, 4)
+    seconds = _fastest(work, device, 4)
+    if rounds := math.ceil(sustained_seconds / seconds):  # long enough to meet a power limit or another program
+        seconds = _fastest(lambda: work(rounds), device, 1) / rounds
+    return 16 * width**3 / seconds
 
 
 def _memory_rate(device: torch.device) -> float:

@@ -8,7 +8,7 @@ if TYPE_CHECKING:
     from .api import WorkerError, Workers
 
 __all__ = ["WorkerError", "Workers"]
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 WEB_DIRECTORY = "./web"
 

@@ -2,58 +2,24 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import comfy.ops
 import comfy.sd
 import comfy.utils
-import torch
-from comfy.ldm.lightricks.vae.causal_video_autoencoder import VideoVAE
-from comfy.ldm.lightricks.vae.na_diffusion_decoder import LTX_24_VAE_CONFIG, CausalDiffusionVAE
-from safetensors.torch import save_file
+from comfy.ldm.lightricks.vae.na_diffusion_decoder import LTX_24_VAE_CONFIG
 
 from ..comfyui.families.ltx import tiny as ltx_tiny
+from ..comfyui.families.ltx.tiny_job import CONV_VAE, ENCODER, PREFIX, save, video_vae, weights_of
+from ..comfyui.families.ltx.tiny_job import Tensors as Tensors
+from ..comfyui.families.ltx.tiny_job import stages as stages
 
-PREFIX = "model.diffusion_model."
-Tensors = dict[str, torch.Tensor]
-
-
-def stages(*steps: tuple[str, dict[str, Any]]) -> list[Any]:
-    """`steps`, with one residual layer before, between and after."""
-    residual = ("res_x", {"num_layers": 1})
-    return [residual, *(stage for step in steps for stage in (step, residual))]
-
-
-_ENCODER = stages(
-    ("compress_space_res", {"multiplier": 2}),
-    ("compress_time_res", {"multiplier": 2}),
-    *[("compress_all_res", {"multiplier": 1})] * 2,
-)
-_DECODER_STEPS = [("compress_space", 2), ("compress_time", 2), ("compress_all", 1), ("compress_all", 2)]
-_CONV_VAE = {
-    "dims": 3,
-    "in_channels": 3,
-    "out_channels": 3,
-    "latent_channels": 128,
-    "norm_layer": "pixel_norm",
-    "patch_size": 4,
-    "latent_log_var": "uniform",
-    "causal_decoder": False,
-    "encoder_base_channels": 4,
-    "encoder_blocks": _ENCODER,
-    "decoder_base_channels": 4,
-    "decoder_blocks": stages(*[(kind, {"multiplier": multiplier}) for kind, multiplier in _DECODER_STEPS]),
-    "timestep_conditioning": False,
-    "spatial_padding_mode": "zeros",
-}
 VAE_CONFIGS: dict[str, dict[str, Any]] = {
-    "2.3": _CONV_VAE,
+    "2.3": CONV_VAE,
     "2.5": {
         "model_output_type": "x0",
-        "encoder": {"out_channels": 128, "blocks": _ENCODER, "base_channels": 4, "latent_log_var": "constant"},
+        "encoder": {"out_channels": 128, "blocks": ENCODER, "base_channels": 4, "latent_log_var": "constant"},
         "decoder": {
             "head_dim": 16,
             "stage_channels": [64, 64, 32, 32, 32],
@@ -78,20 +44,6 @@ def write_transformer(path: Path, family: str, **changes: Any) -> None:
 
 def write_video_vae(path: Path, family: str, config: dict[str, Any]) -> None:
     save(path, video_vae(family, config, ""), {"vae": config})
-
-
-def video_vae(family: str, config: dict[str, Any], prefix: str) -> Tensors:
-    vae = CausalDiffusionVAE(config=config) if family == "2.5" else VideoVAE(config=config)
-    return weights_of(ltx_tiny.randomise(vae), prefix)
-
-
-def weights_of(module: torch.nn.Module, prefix: str) -> Tensors:
-    return {prefix + name: weight.to(torch.bfloat16).contiguous() for name, weight in module.state_dict().items()}
-
-
-def save(path: Path, weights: Tensors, config: dict[str, Any], **metadata: str) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    save_file(weights, path, {"config": json.dumps(config), **metadata})
 
 
 def convolutional(folder: Path, width: int, layers: int) -> Any:

@@ -1,29 +1,16 @@
-"""`splitreel bench`."""
+"""`splitreel bench`. The benchmarks are in the repository alone, so an installed package takes them from a clone."""
 
 from __future__ import annotations
 
 import argparse
-import dataclasses
-import importlib.util
-import json
-import sys
 from pathlib import Path
 
-import torch
-from tqdm import tqdm
-
-from ..benchmarks import projection, report
-from ..benchmarks.harness import Row, Settings
-from ..benchmarks.launch import BENCHMARKS, run_benchmark, run_projection
-from ..comfyui.shared.installation import find_installation
-
-_NAMES = (*BENCHMARKS, "projection")
-_ONLY_BY_NAME = "released"  # it writes a checkpoint of 42 GB
+from .. import __path__ as package_folders
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "names", nargs="*", metavar="NAME", help=f"any of {', '.join(_NAMES)} (default: all but {_ONLY_BY_NAME})"
+        "names", nargs="*", metavar="NAME", help="as in docs/performance.md (default: all but released)"
     )
     parser.add_argument("--devices", help="as on the launcher (default: all GPUs, else cpu:2)")
     parser.add_argument("--repeats", type=int, default=5, help="timed rounds (default: 5)")
@@ -34,38 +21,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    _check(args)
-    devices = args.devices or ("auto" if torch.cuda.is_available() else "cpu:2")
-    settings = Settings(devices, args.repeats, args.only, args.throttle)
-    hardware = report.hardware(settings)
-    names = args.names or [name for name in _NAMES if name != _ONLY_BY_NAME]
-    if not args.names and find_installation() is None:
-        names = [name for name in names if not BENCHMARKS.get(name)]
-        print("No ComfyUI was found, so the benchmarks of stock graphs are left out.", file=sys.stderr)
-    rows: list[Row] = []
-    for name in tqdm([name for name in names if name in BENCHMARKS], "benchmarks", disable=None, leave=False):
-        rows += run_benchmark(name, settings)
-    projected = run_projection(settings) if "projection" in names else []
-    if not rows and not projected:
-        raise ValueError(f'No job has "{args.only}" in its name. Leave out --only to see them all.')
-    if args.json:
-        results = {"rows": rows, "projection": projected}
-        print(json.dumps({"hardware": hardware, **results}, indent=2, default=dataclasses.asdict))
-    else:
-        parts = [hardware, report.as_text(rows)] if rows else []
-        print("\n\n".join(parts + [projection.as_text(projected)] * bool(projected)))
-    if args.plot and rows:
-        report.plot(rows, hardware, args.plot)
-    return 0
+    if not _is_clone(Path(package_folders[0])):
+        if not _is_clone(Path.cwd()):
+            raise ValueError("The benchmarks are not installed with the package. Run this in a clone of Splitreel.")
+        package_folders.append(str(Path.cwd()))
+    from ..benchmarks import command
+
+    return command.run(args)
 
 
-def _check(args: argparse.Namespace) -> None:
-    """Everything that could spoil a long run."""
-    if unknown := [name for name in args.names if name not in _NAMES]:
-        raise ValueError(f'There is no benchmark "{unknown[0]}". Use any of {", ".join(_NAMES)}.')
-    if args.repeats < 1 or not (args.throttle is None or args.throttle > 0):
-        raise ValueError("--repeats and --throttle must be positive.")
-    if args.plot and importlib.util.find_spec("matplotlib") is None:
-        raise ValueError('--plot needs matplotlib. Run `pip install ".[bench]"` in this pack\'s folder.')
-    if args.plot and (args.plot.suffix.lower() not in (".png", ".svg", ".pdf") or not args.plot.parent.is_dir()):
-        raise ValueError(f"--plot needs a .png, .svg or .pdf file in a folder that exists, not {args.plot}.")
+def _is_clone(folder: Path) -> bool:
+    return (folder / "benchmarks/command.py").is_file() and (folder / "workers/worker/boot.py").is_file()

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import argparse
-import importlib.metadata
 import json
-import os
 import platform
 import re
 import shutil
@@ -19,8 +17,10 @@ from packaging.version import Version
 
 from .. import __version__
 from ..comfyui.shared.installation import find_installation
+from ..models import libraries
 from ..parallel.links import STAGED
 from ..parallel.memory import gigabytes
+from ..parallel.variables import variables
 from ..workers.caller import executors, kept_speeds
 from ..workers.caller.config import ParallelConfig
 from ..workers.caller.errors import WorkerError
@@ -37,7 +37,7 @@ def run(args: argparse.Namespace) -> int:
         "splitreel": __version__,
         "python": platform.python_version(),
         "platform": sys.platform,
-        "libraries": library_versions(),
+        "libraries": {"torch": str(torch.__version__), **libraries.installed_versions()},
         "host_memory": {"total": memory.total, "available": memory.available},
         "comfyui": find_comfyui(),
         "pool": None,
@@ -90,7 +90,7 @@ def _as_text(report: dict[str, Any], problems: list[Problem]) -> str:
     return "\n".join(lines if problems else [*lines, "", "No problems found."])
 
 
-_OLDEST_LIBRARIES = {"torch": "2.8", "diffusers": "0.43", "transformers": "5", "accelerate": "1.0", "peft": "0.17"}
+_OLDEST_TORCH = "2.8"
 _OLDEST_COMFYUI = "0.33"
 # About one lane of PCIe 4. Below it, exchanging a video's tokens takes as long as computing them.
 _SLOW_LINK_BYTES_PER_SECOND = 2e9
@@ -102,32 +102,19 @@ class Problem(NamedTuple):
     fatal: bool = False  # something will fail, and not merely be slower
 
 
-def library_versions() -> dict[str, str | None]:
-    def version(name: str) -> str | None:
-        try:
-            return importlib.metadata.version(name)
-        except importlib.metadata.PackageNotFoundError:
-            return None
-
-    return {name: version(name) for name in _OLDEST_LIBRARIES}
-
-
 def library_problems(versions: dict[str, str | None]) -> list[Problem]:
-    problems = []
-    for name, oldest in _OLDEST_LIBRARIES.items():
-        version = versions[name]
-        if version is None or Version(version).release < Version(oldest).release:
-            what = f"{name} {version} is older than {oldest}." if version else f"{name} is missing; pipelines need it."
-            fix = f'Run: pip install "{name}>={oldest}"' if name != "torch" else "Install a newer build for your GPU."
-            problems.append(Problem(what, fix, fatal=True))
+    problems = [Problem(*found)] if (found := libraries.shortfall(versions)) else []
+    if (version := versions["torch"]) and Version(version).release < Version(_OLDEST_TORCH).release:
+        what = f"torch {version} is older than {_OLDEST_TORCH}."
+        problems.append(Problem(what, "Install a newer build for your GPU.", fatal=True))
     return problems
 
 
 def gpu_problems(num_gpus: int) -> list[Problem]:
     if num_gpus:
         return []
-    if hidden := [name for name in ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES") if name in os.environ]:
-        fix = f"{hidden[0]} is {os.environ[hidden[0]]!r}. Unset it, or list the GPUs to use."
+    if hidden := [name for name in ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES") if name in variables]:
+        fix = f"{hidden[0]} is {variables[hidden[0]]!r}. Unset it, or list the GPUs to use."
     elif shutil.which("nvidia-smi") or shutil.which("rocm-smi"):
         fix = "A GPU driver is installed, so install a CUDA or ROCm build of torch that it supports."
     else:
@@ -174,7 +161,7 @@ def find_comfyui() -> dict[str, Any] | None:
 
 def comfyui_problems(comfyui: dict[str, Any] | None) -> list[Problem]:
     if comfyui is None:
-        named = os.environ.get("COMFYUI_DIR")
+        named = variables.get("COMFYUI_DIR")
         what = f"COMFYUI_DIR is {named}, which is not a ComfyUI." if named else "No ComfyUI was found."
         return [Problem(what, "Only the nodes need one. Set COMFYUI_DIR to the folder with its main.py.")]
     problems, custom_nodes = [], Path(comfyui["path"], "custom_nodes")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import importlib
 import io
 import logging
 import os
@@ -15,6 +14,7 @@ from contextlib import ExitStack
 from types import ModuleType
 
 from .. import __version__
+from ..parallel.imports import import_module
 
 # Each is a module beside this one, with `add_arguments(parser)` and `run(args) -> int`.
 COMMANDS = {
@@ -70,7 +70,7 @@ def _import_command(name: str) -> ModuleType:
         if threading.current_thread() is threading.main_thread():
             before = signal.signal(signal.SIGINT, lambda *_: os._exit(_say_interrupted()))
             stack.callback(signal.signal, signal.SIGINT, before)
-        return importlib.import_module(f".{name}", __package__)
+        return import_module(f".{name}", __package__)
 
 
 def _say_interrupted() -> int:

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import torch
 
+from ..parallel.variables import variables
 from ..workers.caller.clusters import DEFAULT_PORT
 from ..workers.caller.devices import parse_devices
 from ..workers.worker.boot import end_with
@@ -31,9 +32,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    if "LOCAL_RANK" not in os.environ:
+    if "LOCAL_RANK" not in variables:
         raise ValueError("Start workers with torchrun, as docs/clusters.md shows.")
-    index, workers = int(os.environ["LOCAL_RANK"]), int(os.environ["LOCAL_WORLD_SIZE"])
+    index, workers = int(variables["LOCAL_RANK"]), int(variables["LOCAL_WORLD_SIZE"])
     seat = Seat(args.name.strip().lower(), index, workers, _device(args.devices, index, workers))
     address, comfyui = _address(args.main), args.comfyui and args.comfyui.expanduser().resolve()
     if comfyui and not (comfyui / "comfy").is_dir():
@@ -45,7 +46,7 @@ def run(args: argparse.Namespace) -> int:
     if not roots:
         raise ValueError("Say where this host keeps its models, with --models DIR or --comfyui DIR.")
     # The pool has a rendezvous of its own. Left set, this makes torch look for torchrun's store in its place.
-    os.environ.pop("TORCHELASTIC_USE_AGENT_STORE", None)
+    variables.pop("TORCHELASTIC_USE_AGENT_STORE", None)
     logging.getLogger("splitreel").setLevel(logging.INFO)
     end_with(os.getppid())
     serve_remotely(address, seat, list(map(str, roots)), {"comfyui": str(comfyui)} if comfyui else {})

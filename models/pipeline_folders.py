@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 from ..parallel.files import FileRef
+from .libraries import require_libraries
 from .pipeline import Pipeline, Settings
 
 # Enough for "owner/name" and for a Hugging Face cache, without walking a whole disk that is linked in.
 _DEPTH = 4
-_LIBRARIES = ("diffusers", "transformers", "accelerate", "peft")
 
 
 def open_pipeline(folder: FileRef) -> Pipeline:
@@ -23,15 +21,15 @@ def open_pipeline(folder: FileRef) -> Pipeline:
             f"{path} is a file, not a pipeline's folder. "
             "For a single-file checkpoint use ComfyUI's own loaders, followed by the Splitreel Launcher."
         )
-    with naming_missing_libraries():
-        if _is_magi2(path):
-            from .magi2.pipeline import Magi2Pipeline
+    require_libraries()
+    if _is_magi2(path):
+        from .magi2.pipeline import Magi2Pipeline
 
-            return Magi2Pipeline(folder)
-        if _is_diffusers(path):
-            from .diffusers_ltx.pipeline import LtxPipeline
+        return Magi2Pipeline(folder)
+    if _is_diffusers(path):
+        from .diffusers_ltx.pipeline import LtxPipeline
 
-            return LtxPipeline(folder)
+        return LtxPipeline(folder)
     nearby = [path.parent] if _is_pipeline(path.parent) else [path / name for name in find_pipelines(path)]
     raise ValueError(
         f"{path} is not a pipeline: it has neither model_index.json (LTX in diffusers format) nor preview/ (MAGI-2). "
@@ -44,6 +42,7 @@ def download_pipeline(repository: str, settings: Settings, refining: bool) -> Pa
 
     The configs come first, so that `settings` which the model cannot take are refused before its weights are fetched.
     """
+    require_libraries()
     import huggingface_hub
 
     try:
@@ -82,20 +81,6 @@ def find_pipelines(root: Path) -> list[str]:
             found.append(name.as_posix())
         children[:] = [] if is_pipeline or len(name.parts) >= _DEPTH else [c for c in children if c[0] != "."]
     return sorted(found)
-
-
-@contextmanager
-def naming_missing_libraries() -> Iterator[None]:
-    """Stock graphs work without these libraries, so a ComfyUI may well lack them."""
-    try:
-        yield
-    except ImportError as error:
-        if (error.name or "").partition(".")[0] not in _LIBRARIES:
-            raise
-        raise RuntimeError(
-            f"Pipelines need a library that is missing or too old ({error}). "
-            "Run `pip install -r requirements.txt` in Splitreel's folder with ComfyUI's Python, then restart."
-        ) from error
 
 
 def _is_magi2(path: Path) -> bool:

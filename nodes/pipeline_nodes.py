@@ -16,10 +16,11 @@ import folder_paths
 import torch
 from comfy_api.latest import io, ui
 
+from ..comfyui import families
 from ..comfyui.caller.queueing import pipeline_folders_of
 from ..comfyui.caller.summary import say, showing_warnings
 from ..models.pipeline import DECODERS, Latents, Lora, Pipeline, Progress, Prompt, Settings, Video
-from ..models.pipeline_folders import find_pipelines, naming_missing_libraries, open_pipeline
+from ..models.pipeline_folders import find_pipelines, open_pipeline
 from ..parallel.files import FileRef, file_ref, stamp
 
 CATEGORY = "Splitreel"
@@ -233,7 +234,7 @@ class SplitreelSetupCheck(io.ComfyNode):
             display_name="Splitreel Set-up Check",
             category=CATEGORY,
             description=(
-                "Runs a tiny random LTX-2.5 on the workers and compares it with one process. "
+                "Samples and decodes a tiny random model with the launcher and without, and compares the videos. "
                 "It needs no download, and the picture is noise."
             ),
             search_aliases=["test gpus", "multi gpu demo", "setup check"],
@@ -244,7 +245,7 @@ class SplitreelSetupCheck(io.ComfyNode):
                     tooltip='"auto" for every GPU, a list of GPUs such as "0,2", or "cpu:N".',
                 )
             ],
-            outputs=[*_video_outputs(), io.String.Output("report", tooltip="The difference and the speed-up.")],
+            outputs=[*_video_outputs(), io.String.Output("report", tooltip="The verdict, the link and the kernel.")],
             hidden=[io.Hidden.unique_id],
             is_output_node=True,
         )
@@ -255,13 +256,11 @@ class SplitreelSetupCheck(io.ComfyNode):
 
     @classmethod
     def execute(cls, devices: str) -> io.NodeOutput:
-        with naming_missing_libraries():
-            from ..models.diffusers_ltx.setup_check import check_setup
-
+        (setup_check,) = families.modules("setup_check")
         scratch = Path(folder_paths.get_temp_directory())
         scratch.mkdir(parents=True, exist_ok=True)
         try:
-            report, video = check_setup(devices, _progress(), scratch)
+            report, video = setup_check.check_setup(devices, _progress(), scratch)
         except (ValueError, RuntimeError) as error:
             say(cls.hidden.unique_id, f"FAILED: {error}")
             raise

@@ -1,4 +1,4 @@
-"""The one place where the pack imports a module by its name, apart from a worker's boot script.
+"""The one place where the pack imports a module by its name.
 
 It does so for an optional kernel or library, for a model family or a command that it finds by its folder, for
 ComfyUI's modules in a worker, and for the module that a patch's code came from. No name comes from a workflow.

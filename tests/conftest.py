@@ -2,6 +2,8 @@
 
 import gc
 import os
+import tempfile
+import uuid
 from contextlib import ExitStack
 
 import pytest
@@ -17,6 +19,8 @@ from support.comfy_server import NO_COMFYUI, ComfyServer
 # On tiny tensors, more threads only wait for each other, and take the cores from the other processes.
 os.environ.update(OMP_NUM_THREADS="1", SPLITREEL_THREADS="1")
 torch.set_num_threads(1)
+_scratch = tempfile.TemporaryDirectory(prefix="splitreel-tests-")
+os.environ["SPLITREEL_SPEEDS"] = os.path.join(_scratch.name, "speeds.json")
 fork_server.install()
 
 
@@ -33,6 +37,12 @@ def pytest_collection_modifyitems(items):
 
 def pytest_collection_finish():
     gc.freeze()  # or each collection would walk every library's objects
+
+
+@pytest.fixture(autouse=True)
+def _own_speeds(monkeypatch):
+    """No test reads the speeds that the user's runs have kept, or another test's."""
+    monkeypatch.setenv("SPLITREEL_SPEEDS", os.path.join(_scratch.name, f"{uuid.uuid4().hex}.json"))
 
 
 @pytest.fixture(scope="session")

@@ -39,6 +39,19 @@ def test_nodes_keep_their_inputs_and_outputs_and_new_inputs_are_optional_and_las
             assert set(old.get("options", ())) <= set(options.get("options", ()))
 
 
+def meaning(prompt):
+    """Without titles, and with the value that a launcher of before its fallback input gets."""
+    added = {"SplitreelLauncher": {"fallback": "unsplit"}}
+    return {
+        key: (node["class_type"], added.get(node["class_type"], {}) | node["inputs"]) for key, node in prompt.items()
+    }
+
+
+def is_first_of_its_kind(path):
+    prompts = {each: meaning(read(each)) for each in sorted(path.parents[2].glob(f"*/api/{path.name}"))}
+    return path == next(each for each, prompt in prompts.items() if prompt == prompts[path])
+
+
 @pytest.mark.comfyui
 @pytest.mark.parametrize("path", WORKFLOWS, ids=lambda path: f"{path.parents[1].name} {path.stem}")
 def test_a_stored_workflow_opens_with_its_values_and_its_stored_prompt_runs(front_end, server, path):
@@ -51,7 +64,7 @@ def test_a_stored_workflow_opens_with_its_values_and_its_stored_prompt_runs(fron
         assert opened[node_id]["inputs"] | node["inputs"] == opened[node_id]["inputs"]
     if name == SETUP_CHECK:
         assert stored == twin(name), "run it here: test_templates.py runs only today's"
-    else:
+    elif is_first_of_its_kind(path.parents[1] / "api" / path.name):
         assert saved_video(server, shrunk(stored, name)) == VIDEOS[name]
 
 

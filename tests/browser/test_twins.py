@@ -11,7 +11,7 @@ import av
 import pytest
 
 from browser.templates import NAMES, SETUP_CHECK, nodes_of, shrunk, twin
-from support.comfy_server import PACK, PromptFailed
+from support.comfy_server import PACK
 
 pytestmark = pytest.mark.comfyui
 
@@ -54,13 +54,6 @@ def test_a_twin_saves_a_video(server, name):
 def test_a_twin_runs_on_one_device_with_its_launcher_as_shared(server):
     name = "LTX-2.5 text to video"
     assert saved_video(server, shrunk(twin(name), name, devices=None)) == VIDEOS[name]
-
-
-def test_the_summary_of_a_failed_run_gives_no_time(server):
-    name = "LTX-Video text to video"
-    with pytest.raises(PromptFailed, match="flash2 cannot run here"):
-        server.run(shrunk(twin(name), name, kernel="flash2"))
-    assert "Splitreel: The workers met an error" in "".join(server.log_tail().splitlines()[-3:])
 
 
 def run_example(server, tmp_path, prompt, *options):

@@ -16,10 +16,10 @@ import pytest
 import torch
 from packaging.requirements import Requirement
 
+from splitreel.benchmarks import command as bench
 from splitreel.benchmarks import report
 from splitreel.benchmarks.harness import Contender, Settings, race
 from splitreel.benchmarks.launch import run_benchmark
-from splitreel.cli import bench
 from splitreel.cli.main import main
 from splitreel.workers.caller.model_handle import ModelHandle
 from support.comfy_server import lend_packages

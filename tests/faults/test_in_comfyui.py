@@ -61,7 +61,7 @@ def test_an_update_that_changes_the_model_is_named_and_gives_no_video(comfy, upd
 
 
 def test_a_killed_server_leaves_nothing_behind(comfy, tmp_path):
-    with ComfyServer(tmp_path, environment={"SPLITREEL_TEST_FORK": "0"}, models_from=comfy.models) as doomed:
+    with ComfyServer(tmp_path, environment={"SPLITREEL_TEST_FORK": "0"}, models_from=comfy.models, lent=()) as doomed:
         files = set(os.listdir("/dev/shm"))
         _, pool = start_sampling(doomed, TWO)
         psutil.Process(pool["workers"][1]["pid"]).suspend()  # not even a worker that cannot act may stay

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import os
+import shlex
 import shutil
 import signal
 import socket
@@ -231,11 +232,11 @@ def test_a_mistyped_folder_is_not_looked_up_on_the_hub(splitreel):
 
 @pytest.mark.parametrize(("difference", "code", "verdict"), [(1e-6, 0, "PASSED"), (1e-3, 1, "FAILED")])
 def test_the_demo_judges_and_says_that_it_is_noise(splitreel, monkeypatch, difference, code, verdict):
-    report = setup_check.Report("cpu:2", 2, "float32", "gloo", "torch", "ulysses=2", 0.0, difference, 0.0, 3.0, 2.0)
+    report = setup_check.Report("cpu:2", 2, "float32", "gloo", "torch", "ulysses=2", 0.0, difference, 0.0)
     monkeypatch.setattr(setup_check, "check_setup", lambda *_: (report, Video(torch.rand(2, 32, 32, 3), 24)))
     got, out, _ = splitreel("demo")
     assert got == code and out.startswith(verdict)
-    assert "Speed-up: 1.50x" in out and "noise" in out and Path("demo.mp4").exists()
+    assert "Speed-up" not in out and "noise" in out and Path("demo.mp4").exists()
     assert not dataclasses.replace(report, dtype="bfloat16", relative_error=0.2).passed
 
 
@@ -304,5 +305,14 @@ def test_what_doctor_says_of_gpus(changes, fix):
 
 def test_doctor_compares_versions_as_numbers():
     versions = {"torch": "2.13.0+cpu", "diffusers": "0.9.0", "transformers": "5.0.0", "accelerate": "1.0", "peft": None}
-    fixes = [problem.fix for problem in doctor.library_problems(versions)]
-    assert fixes == ['Run: pip install "diffusers>=0.43"', 'Run: pip install "peft>=0.17"']
+    (problem,) = doctor.library_problems(versions)
+    assert "diffusers is 0.9.0, peft is missing" in problem.what and not problem.fatal
+    assert shlex.split(problem.fix.splitlines()[-1]) == [
+        sys.executable,
+        "-m",
+        "pip",
+        "install",
+        "diffusers>=0.43",
+        "peft>=0.17",
+    ]
+    assert doctor.library_problems(versions | {"torch": "2.7.1"})[1].fatal

@@ -55,31 +55,46 @@ def from_wheel(source, tmp_path_factory):
     return Environment(folder / "an environment", next(folder.glob("*.whl")))
 
 
-def test_the_wheel_holds_every_module_and_no_top_level_nodes(source, from_wheel):
-    folders = ("benchmarks", "cli", "models", "nodes", "parallel", "prompts", "web", "workers", "workflows")
-    files = [*source.glob("*.py"), *(file for name in folders for file in (source / name).rglob("*") if file.is_file())]
+def test_the_wheel_holds_every_module_but_no_benchmark_and_no_top_level_nodes(source, from_wheel):
+    folders = [folder for folder in source.iterdir() if folder.is_dir() and folder.name not in ("benchmarks", "docs")]
+    files = [*source.glob("*.py"), *(file for folder in folders for file in folder.rglob("*") if file.is_file())]
     assert {file.relative_to(source).as_posix() for file in files} | {"py.typed"} == set(from_wheel.files())
     assert {path.name for path in from_wheel.package.parent.iterdir() if not path.suffix} == {"splitreel"}
 
 
-@pytest.mark.skipif(not shutil.which("git"), reason="git is not installed")
-def test_a_git_url_installs_the_same_files_and_command(source, from_wheel, tmp_path):
+@pytest.fixture(scope="module")
+def from_git(source, tmp_path_factory):
+    if not shutil.which("git"):
+        pytest.skip("git is not installed")
+    tmp_path = tmp_path_factory.mktemp("git")
     clone = shutil.copytree(source, tmp_path / "repository")
     identity = ["-c", "user.name=Test", "-c", "user.email=test@example.invalid", "-c", "commit.gpgsign=false"]
     for arguments in (["init"], ["add", "."], [*identity, "commit", "--message", "All"]):
         run("git", *arguments, cwd=clone)
-    from_git = Environment(tmp_path / "environment", f"git+{clone.as_uri()}")
+    return Environment(tmp_path / "environment", f"git+{clone.as_uri()}")
+
+
+def test_a_git_url_installs_the_same_files_and_command(from_wheel, from_git, tmp_path):
     assert from_git.files() == from_wheel.files()
     assert run(from_git.scripts / "splitreel", "--version", cwd=tmp_path).startswith("splitreel 0.")
 
 
-def test_the_installed_demo_writes_a_video_with_sound(from_wheel, tmp_path):
-    location = run(from_wheel.scripts / "python", "-c", "import splitreel; print(splitreel.__path__[0])", cwd=tmp_path)
-    assert Path(location.strip()).samefile(from_wheel.package)
-    demo = [from_wheel.scripts / "splitreel", "demo", "--devices", "cpu:2", "--output", "out.mp4", "--json"]
+@pytest.mark.parametrize("origin", ["from_wheel", "from_git"])
+def test_the_installed_demo_writes_a_video_with_sound(origin, request, tmp_path):
+    installed = request.getfixturevalue(origin)
+    location = run(installed.scripts / "python", "-c", "import splitreel; print(splitreel.__path__[0])", cwd=tmp_path)
+    assert Path(location.strip()).samefile(installed.package)
+    demo = [installed.scripts / "splitreel", "demo", "--devices", "cpu:2", "--output", "out.mp4", "--json"]
     report = json.loads(run(*demo, cwd=tmp_path))
     assert report["passed"] and report["layout"].startswith("ulysses=2")
     assert max(report["picture_difference"], report["sound_difference"]) < 1e-4
     (*_, frames, rate), (seconds, loudest) = read_mp4(tmp_path / "out.mp4")
     assert seconds == pytest.approx(frames / rate, abs=0.08) and loudest > 0.01
     assert [file.name for file in tmp_path.iterdir()] == ["out.mp4"]
+
+
+def test_the_installed_command_takes_the_benchmarks_from_a_clone(source, from_wheel, tmp_path):
+    command = [from_wheel.scripts / "splitreel", "bench", "projection", "--only", "720p, 2 x 3090", "--json"]
+    with pytest.raises(AssertionError, match="Run this in a clone"):
+        run(*command, cwd=tmp_path)
+    assert 1 < json.loads(run(*command, cwd=source))["projection"][0]["speedup"] <= 2

@@ -18,7 +18,7 @@ from splitreel.comfyui.shared.installation import find_installation
 
 NO_COMFYUI = "no ComfyUI found: set COMFYUI_DIR and COMFYUI_PYTHON, or install it in comfy-cli's default folder"
 PACK = Path(__file__).parents[2]
-# What requirements.txt and the in-server checks add to ComfyUI's environment. All are pure Python.
+# What pipelines and the in-server checks add to ComfyUI's environment. All are pure Python.
 LENT = ("diffusers", "accelerate", "peft", "importlib_metadata", "zipp")
 
 
@@ -34,10 +34,10 @@ class PromptFailed(AssertionError):
 class ComfyServer:
     """Everything that ComfyUI writes goes below `base`, which also holds its `models`, `input` and `output`."""
 
-    def __init__(self, base, flags=(), environment=None, prefix=(), models_from=None, packs=()):
+    def __init__(self, base, flags=(), environment=None, prefix=(), models_from=None, packs=(), lent=LENT, python=None):
         self.base, self.models, self.output = base, base / "models", base / "output"
         self.flags, self.environment, self.prefix, self.models_from = flags, environment or {}, prefix, models_from
-        self.packs = packs
+        self.packs, self.lent, self.python = packs, lent, python
         self.client_id = uuid.uuid4().hex
         self.fresh_seed = itertools.count(1000).__next__  # so that ComfyUI's cache cannot answer a prompt
 
@@ -49,11 +49,17 @@ class ComfyServer:
         (self.base / "custom_nodes/probe_pack").symlink_to(Path(__file__).parent / "probe_pack")
         for pack in self.packs:
             (self.base / "custom_nodes" / pack.name).symlink_to(pack)
-        lend_packages(self.base / "lent")
+        lend_packages(self.base / "lent", self.lent)
         with socket.create_server(("127.0.0.1", 0)) as free:
             self.port = free.getsockname()[1]
         self.url, self.log = f"http://127.0.0.1:{self.port}", self.base / "comfyui.log"
-        command = [*self.prefix, installation.python, installation.root / "main.py", "--cpu", "--disable-api-nodes"]
+        command = [
+            *self.prefix,
+            self.python or installation.python,
+            installation.root / "main.py",
+            "--cpu",
+            "--disable-api-nodes",
+        ]
         command += ["--listen", "127.0.0.1", "--port", str(self.port), "--base-directory", self.base]
         command += ["--database-url", "sqlite:///:memory:", *self.flags]
         environment = {**os.environ, "PYTHONPATH": str(self.base / "lent"), "TMPDIR": str(self.base / "tmp")}
@@ -144,8 +150,8 @@ class ComfyServer:
                 time.sleep(0.2)
 
 
-def lend_packages(folder, names=LENT):
-    """Link installed packages into `folder`: by default our requirements, to leave ComfyUI's environment alone."""
+def lend_packages(folder, names):
+    """Link installed packages into `folder`: so as to leave ComfyUI's environment alone."""
     tops = {}  # packages can share a folder, as NVIDIA's do
     for name in names:
         try:

@@ -20,16 +20,20 @@ LIBRARIES = (
     "torch._dynamo",
     "torchaudio",
     "torchvision",
+    "torchsde",
     "av",
+    "cv2",
     "comfy_kitchen",
     "scipy.stats",
     "scipy.signal",
     "transformers.modeling_utils",
     "transformers.processing_utils",
     "peft",
-    "diffusers.loaders.peft",
-    "diffusers.models.modeling_utils",
-    "diffusers.pipelines.pipeline_utils",
+    "transformers.models.gemma3.modeling_gemma3",
+    "transformers.models.qwen3_5.modeling_qwen3_5",
+    "transformers.models.t5.modeling_t5",
+    "diffusers.pipelines.ltx.pipeline_ltx",
+    "diffusers.pipelines.ltx2.pipeline_ltx2",
 )
 # Variables that Python and the libraries read as they load. A worker that is given other values cannot be a fork.
 READ_EARLY = ("PYTHON", "PYTORCH_", "OMP_", "MKL_", "MALLOC_", "LD_PRELOAD", "CUDA_VISIBLE_DEVICES")

@@ -12,19 +12,21 @@ def _main() -> None:
     here = os.path.dirname(os.path.realpath(__file__))
     sys.path[:] = [entry for entry in sys.path if os.path.realpath(entry) != here]
 
-    import importlib.util
     import json
+    import runpy
     import signal
+    import types
 
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl+C is for the caller, which cancels the job
     settings = json.loads(sys.stdin.buffer.readline())
     root = os.path.dirname(os.path.dirname(here))
-    spec = importlib.util.spec_from_file_location("splitreel", os.path.join(root, "__init__.py"))
-    assert spec is not None and spec.loader is not None
-    sys.modules["splitreel"] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(sys.modules["splitreel"])
+    file, package = os.path.join(root, "__init__.py"), types.ModuleType("splitreel")
+    vars(package).update(__path__=[root], __file__=file, __version__=runpy.run_path(file)["__version__"])
+    sys.modules["splitreel"] = package
     end_with(settings.pop("parent"))
-    importlib.import_module("splitreel.workers.worker.loop").serve_locally(**settings)
+    from splitreel.workers.worker.loop import serve_locally
+
+    serve_locally(**settings)
 
 
 def end_with(parent_id: int) -> None:

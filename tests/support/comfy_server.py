@@ -34,10 +34,21 @@ class PromptFailed(AssertionError):
 class ComfyServer:
     """Everything that ComfyUI writes goes below `base`, which also holds its `models`, `input` and `output`."""
 
-    def __init__(self, base, flags=(), environment=None, prefix=(), models_from=None, packs=(), lent=LENT, python=None):
+    def __init__(
+        self,
+        base,
+        flags=(),
+        environment=None,
+        prefix=(),
+        models_from=None,
+        packs=(),
+        lent=LENT,
+        python=None,
+        on_gpu=False,
+    ):
         self.base, self.models, self.output = base, base / "models", base / "output"
         self.flags, self.environment, self.prefix, self.models_from = flags, environment or {}, prefix, models_from
-        self.packs, self.lent, self.python = packs, lent, python
+        self.packs, self.lent, self.python, self.on_gpu = packs, lent, python, on_gpu
         self.client_id = uuid.uuid4().hex
         self.fresh_seed = itertools.count(1000).__next__  # so that ComfyUI's cache cannot answer a prompt
 
@@ -53,13 +64,8 @@ class ComfyServer:
         with socket.create_server(("127.0.0.1", 0)) as free:
             self.port = free.getsockname()[1]
         self.url, self.log = f"http://127.0.0.1:{self.port}", self.base / "comfyui.log"
-        command = [
-            *self.prefix,
-            self.python or installation.python,
-            installation.root / "main.py",
-            "--cpu",
-            "--disable-api-nodes",
-        ]
+        command = [*self.prefix, self.python or installation.python, installation.root / "main.py"]
+        command += ["--disable-api-nodes", *([] if self.on_gpu else ["--cpu"])]
         command += ["--listen", "127.0.0.1", "--port", str(self.port), "--base-directory", self.base]
         command += ["--database-url", "sqlite:///:memory:", *self.flags]
         environment = {**os.environ, "PYTHONPATH": str(self.base / "lent"), "TMPDIR": str(self.base / "tmp")}

@@ -4,12 +4,16 @@ from __future__ import annotations
 
 from typing import Any
 
+import comfy.sd
+from comfy.model_patcher import ModelPatcher
 from comfy_api.latest import io
 
+from ..comfyui.caller.culprits import Cause
 from ..comfyui.caller.fallback import FALLBACK_MODES, Fallback
 from ..comfyui.caller.queueing import launcher_faults
 from ..comfyui.caller.summary import watch_prompts
 from ..comfyui.shared.installation import interface_changed
+from ..models.pipeline import Pipeline
 from ..parallel.attention.chooser import KERNEL_NAMES
 from ..parallel.layout import LAYOUT_NAMES
 from ..parallel.weights.budget import WEIGHT_MODES
@@ -72,10 +76,14 @@ class SplitreelLauncher(io.ComfyNode):
                     tooltip="For what cannot be split, such as another pack's patch. unsplit: run it on one device, "
                     "and say why. error: stop.",
                 ),
+                io.Clip.Input(
+                    "clip", optional=True, tooltip="The text encoder, to run it without pushing the model off a GPU."
+                ),
             ],
             outputs=[
                 io.MatchType.Output(model, display_name="model", tooltip="Use it wherever the loader's model went."),
                 io.Vae.Output(display_name="vae", tooltip="Use it wherever the loader's video VAE went."),
+                io.Clip.Output(display_name="clip", tooltip="Use it wherever the loader's text encoder went."),
             ],
             hidden=[io.Hidden.unique_id],
         )
@@ -102,19 +110,29 @@ class SplitreelLauncher(io.ComfyNode):
         layout: str = "auto",
         kernel: str = "auto",
         fallback: str = "unsplit",
+        clip: Any = None,
     ) -> io.NodeOutput:
         parallel_config = ParallelConfig(devices, weights, layout, kernel)
         watch_prompts()
         try:
+            from ..comfyui.caller.clip_proxy import launch_clip
             from ..comfyui.caller.model_proxy import RemotePatcher, launch_model
             from ..comfyui.caller.vae_proxy import launch_vae
         except (ImportError, AttributeError) as error:  # imported late, so that the node exists to say so
             raise interface_changed(str(error)) from error
         policy = Fallback(fallback, cls.hidden.unique_id)
-        if model is None or hasattr(model, "on"):
-            launched = model and model.on(parallel_config)
-        else:
-            launched = launch_model(model, parallel_config, policy)
-        if isinstance(launched, RemotePatcher):
-            launched.link.load_ahead(launched)
-        return io.NodeOutput(launched, None if vae is None else launch_vae(vae, parallel_config, policy))
+        # The automatic setting may put a launcher behind a pack that has its own types under ComfyUI's names.
+        if isinstance(model, Pipeline):
+            model = model.on(parallel_config)
+        elif isinstance(model, ModelPatcher):
+            model = launch_model(model, parallel_config, policy)
+        elif model is not None:
+            what = f"a {type(model).__name__}, which is its pack's own type of model"
+            policy.report("Sampling", [Cause(what, fix="Load it with ComfyUI's own loaders", loader_of="model")])
+        if isinstance(model, RemotePatcher):
+            model.link.load_ahead(model)
+        if isinstance(vae, comfy.sd.VAE) and vae.first_stage_model is not None:
+            vae = launch_vae(vae, parallel_config, policy)
+        if clip is not None:
+            clip = launch_clip(clip, parallel_config, policy)
+        return io.NodeOutput(model, vae, clip)

@@ -1,0 +1,67 @@
+"""The nodes that a whole prompt on scale models needs. Servers load this file alone, so it imports none of ours."""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+from typing import Any
+
+import comfy.sd
+import folder_paths
+import torch
+from safetensors import safe_open
+
+
+def load_clip(paths: list[str]) -> Any:
+    """As Load CLIP does, but with the sizes that the first file gives."""
+    with safe_open(paths[0], "pt") as file:
+        config = json.loads(file.metadata()["config"])
+    return comfy.sd.load_clip(paths, None, comfy.sd.CLIPType[config["type"]], config["options"])
+
+
+class BenchLoadClip:
+    """Texts are padded to `tokens`, in place of the released length."""
+
+    RETURN_TYPES, FUNCTION = ("CLIP",), "run"
+
+    @classmethod
+    def INPUT_TYPES(cls) -> dict[str, Any]:
+        files = (folder_paths.get_filename_list("text_encoders"),)
+        return {"required": {"clip_name": files, "tokens": ("INT",)}, "optional": {"second_name": files}}
+
+    def run(self, tokens: int, **names: str) -> tuple[Any]:
+        clip = load_clip([folder_paths.get_full_path_or_raise("text_encoders", names[key]) for key in sorted(names)])
+        clip.set_tokenizer_option(f"{clip.tokenizer.clip_name}_min_length", tokens)
+        return (clip,)
+
+
+class BenchBareConditioning:
+    """Drops all but the tensor, and so any request that the model pad it to the released length."""
+
+    RETURN_TYPES, FUNCTION = ("CONDITIONING",), "run"
+
+    @classmethod
+    def INPUT_TYPES(cls) -> dict[str, Any]:
+        return {"required": {"conditioning": ("CONDITIONING",)}}
+
+    def run(self, conditioning: list[Any]) -> tuple[Any]:
+        return ([[tensor, {}] for tensor, _ in conditioning],)
+
+
+class BenchResult:
+    """In place of saving a video, whose compression would hide any error."""
+
+    RETURN_TYPES, FUNCTION, OUTPUT_NODE = (), "run", True
+
+    @classmethod
+    def INPUT_TYPES(cls) -> dict[str, Any]:
+        return {"required": {"images": ("IMAGE",), "keep": ("BOOLEAN",)}, "optional": {"audio": ("AUDIO",)}}
+
+    def run(self, images: torch.Tensor, keep: bool, audio: dict[str, Any] | None = None) -> tuple[()]:
+        if keep:
+            result = [images, audio["waveform"]] if audio else [images]
+            torch.save(result, Path(folder_paths.get_output_directory(), "result.pt"))
+        return ()
+
+
+NODE_CLASS_MAPPINGS = {node.__name__: node for node in (BenchLoadClip, BenchBareConditioning, BenchResult)}

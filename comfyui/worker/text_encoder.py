@@ -1,0 +1,153 @@
+"""A text encoder on the workers. It takes the room that the other models leave, and streams the rest of itself.
+
+ComfyUI can be imported only once `installation.enter` has run, so nothing here imports it at the top.
+"""
+
+from __future__ import annotations
+
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, Any
+
+from torch import nn
+
+from ...parallel.hooks import replaced
+from ...parallel.memory import gigabytes
+from ...parallel.weights.budget import Budget, plan_weights
+from ...parallel.weights.inventory import ModelWeights, scan
+from ...parallel.weights.manager import WeightManager
+from ...workers.worker.context import ModelRunner, WorkerContext
+from ..shared import installation
+from ..shared.torch_settings import apply_settings
+
+if TYPE_CHECKING:
+    from ..shared.text_encoders import EncoderOrigin
+    from ..shared.weight_patches import SentLoras
+
+# So many texts in a row stream for about what it would cost to push a transformer out and bring it back.
+_TEXTS_STREAMED = 2
+_LEAST_GAIN = 1.1  # for which all cards are taken rather than one
+
+
+class TextEncoder(ModelRunner):
+    @classmethod
+    def import_libraries(cls, ctx: WorkerContext, source: EncoderOrigin) -> None:
+        installation.enter(ctx, source["comfyui"])
+
+    def __init__(self, ctx: WorkerContext, origin: EncoderOrigin) -> None:
+        from ..shared.text_encoders import load
+        from .text_layers import TextLayers
+
+        self._patcher, self._dtypes = load(origin, ctx.locate), origin["dtypes"]
+        self._layers = TextLayers(self._patcher.model)
+        self._manage(ctx, list(self._layers.ends.values()))
+        self._lora_version: object = None
+        self._last_job = self._in_a_row = -1
+
+    @property
+    def held_bytes(self) -> int:
+        return self._weights.held_bytes
+
+    @property
+    def missing_bytes(self) -> int:
+        return self._whole_bytes - self.held_bytes
+
+    def offload(self, num_bytes: int | None = None) -> None:
+        self._weights.evict(num_bytes)
+
+    def encode(
+        self,
+        ctx: WorkerContext,
+        tokens: Any,
+        num_tokens: int,
+        options: list[dict[str, Any]],
+        uses_bf16: bool,
+        settings: dict[str, bool],
+        loras: SentLoras,
+        lora_version: str,
+    ) -> Any:
+        """The encoder's `encode_token_weights`, from the first rank that takes part.
+
+        `uses_bf16` is ComfyUI's answer for its own card, which an older card among the workers would not give.
+        """
+        import comfy.model_management as mm
+
+        self._use_loras(ctx, loras, lora_version)
+        self._in_a_row, self._last_job = self._in_a_row + 1 if ctx.number == self._last_job + 1 else 0, ctx.number
+        working = self._layers.working_bytes(num_tokens, 2 if uses_bf16 else 4)
+        ranks, sharded_bytes = self._choose_ranks(ctx, num_tokens, working)
+        self._weights.shard(sharded_bytes)
+        ctx.idle = ctx.group.rank not in ranks
+        if ctx.idle:
+            return None
+        needed = self._weights.budget(0).least + sharded_bytes // ctx.group.size
+        if self._in_a_row >= _TEXTS_STREAMED and ctx.weights in ("auto", "replicate"):
+            needed = self._whole_bytes
+        ctx.make_room(max(needed - self.held_bytes, 0) + working)
+        room = ctx.room(self.held_bytes) - working
+        self._weights.place(room, keep_blocks=ctx.weights != "stream")
+        encoder = self._patcher.model
+        encoder.reset_clip_options()
+        for each in [*options, {"execution_device": ctx.device}]:
+            encoder.set_clip_options(each)
+        apply_settings(settings)
+        with ExitStack() as stack:
+            if room >= self._whole_bytes and ctx.weights in ("auto", "replicate"):
+                stack.enter_context(self._weights.serving_on_demand(room))
+            stack.enter_context(self._weights.running(ctx.check_cancelled))
+            stack.enter_context(replaced(mm, "should_use_bf16", lambda *_, **__: uses_bf16))
+            if len(ranks) > 1:
+                stack.enter_context(self._layers.divided(ctx.group, list(map(ctx.topology.speed, ranks))))
+            output = encoder.encode_token_weights(tokens)
+        return output if ctx.group.rank == ranks[0] else None
+
+    def _choose_ranks(self, ctx: WorkerContext, tokens: int, working: int) -> tuple[range, int]:
+        """One rank or all, and the bytes to shard between them: what pushes out least, and of that the fastest."""
+        topology, everyone = ctx.topology, range(ctx.group.size)
+        sizes = self._weights.budget(ctx.room(self.held_bytes))
+        rooms = [int(room) for (room,) in ctx.group.share_numbers(sizes.free)]
+        budgets: list[Budget] = [sizes._replace(free=max(room, sizes.least + working)) for room in rooms]
+        count, gathered = self._layers.gathers(tokens)
+
+        def price(ranks: range) -> tuple[int, float, int]:
+            plan = plan_weights(ctx.weights, budgets, dict.fromkeys(ranks, working), topology)
+            seconds = max(self._layers.flops(tokens) / sum(map(topology.speed, ranks)), plan.fetch_seconds)
+            if len(ranks) > 1:
+                seconds += count * topology.latency + gathered * (1 - 1 / len(ranks)) / topology.bandwidth
+                seconds *= _LEAST_GAIN
+            return sum(budgets[rank].free - rooms[rank] for rank in ranks), seconds, plan.sharded_bytes
+
+        alone = [] if ctx.weights == "shard" else [range(rank, rank + 1) for rank in everyone]
+        ranks = min([*alone, everyone], key=price)
+        sharded_bytes = price(ranks)[2]
+        where = f"on worker {ranks[0]}" if len(ranks) == 1 else f"divided between {len(ranks)} workers"
+        spare = max(min(rooms[rank] for rank in ranks) - working, 0)
+        if sharded_bytes:
+            how = "its layers spread over them"
+        elif spare >= sizes.whole and ctx.weights != "stream":
+            how = "resident"
+        else:
+            how = f"streamed from host memory (it needs {gigabytes(sizes.whole)}, and {gigabytes(spare)} is free)"
+        ctx.note("text encoder", f"{where}, {how}")
+        return ranks, sharded_bytes
+
+    def _use_loras(self, ctx: WorkerContext, loras: SentLoras, version: str) -> None:
+        from .loras import install_loras
+
+        if version == self._lora_version:
+            return
+        self._lora_version = None  # should the change fail half-way
+        edits = install_loras(loras, self._patcher, ctx, prefix="")
+        # An encoder may read a table's weight without calling it, so a changed one must be in place throughout.
+        edited = {name.rpartition(".")[0] for name in edits}
+        on_demand = [module for name, module in self._layers.ends.items() if name not in edited]
+        if on_demand != self._on_demand:
+            self._weights.evict()
+            self._manage(ctx, on_demand)
+        self._weights.set_edits(edits)
+        self._lora_version = version
+
+    def _manage(self, ctx: WorkerContext, on_demand: list[nn.Module]) -> None:
+        encoder, blocks = self._patcher.model, self._layers.blocks
+        model = ModelWeights(encoder, blocks, on_demand, lambda name, _: self._dtypes.get(name))
+        self._weights, self._on_demand = WeightManager(ctx.group, model), on_demand
+        self._whole_bytes = sum(weight.device_bytes for weight in scan(model))

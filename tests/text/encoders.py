@@ -1,0 +1,99 @@
+"""Tiny text encoders, and what other packs do to them. Runs inside ComfyUI."""
+
+from pathlib import Path
+
+import comfy.sd
+import folder_paths
+import torch
+from safetensors.torch import load_file, save_file
+
+from splitreel.benchmarks import prompt_nodes, text_files
+from splitreel.comfyui.caller import clip_proxy
+from splitreel.parallel.weights.checkpoint import read_header
+from splitreel.workers.caller import executors
+from splitreel.workers.caller.config import ParallelConfig
+from support import rigs
+
+FILES = {"umt5": ["umt5"], "umt5-fp8": ["umt5-fp8"], "gemma": ["gemma", "projection"]}
+
+
+def _path(name, folder="text_encoders"):
+    return Path(folder_paths.models_dir, folder, f"tiny-{name}.safetensors")
+
+
+def write():
+    text_files.write_umt5(_path("umt5"), 64, 6)
+    text_files.write_gemma(_path("gemma"), _path("projection"), 32, 2, (128, 64))
+    weights, lora, generator = load_file(_path("umt5")), {}, torch.Generator().manual_seed(0)
+    layers = [name.removesuffix(".weight") for name in weights if name.endswith((".q.weight", ".wo.weight"))]
+    for layer in [*layers, "shared"]:
+        rows, columns = weights[f"{layer}.weight"].shape
+        for half, shape in (("down", (4, columns)), ("up", (rows, 4))):
+            key = f"text_encoders.umt5xxl.transformer.{layer}.lora_{half}.weight"
+            lora[key] = 0.1 * torch.randn(shape, generator=generator)
+    save_file(lora, _path("umt5-lora", "loras"))
+    for layer in layers:  # as in the file that Wan's templates name
+        scale = weights[f"{layer}.weight"].float().abs().max() / 400
+        weights[f"{layer}.weight"] = (weights[f"{layer}.weight"] / scale).to(torch.float8_e4m3fn)
+        weights[f"{layer}.scale_weight"] = scale
+    weights["scaled_fp8"] = torch.zeros(0, dtype=torch.float8_e4m3fn)
+    save_file(weights, _path("umt5-fp8"), read_header(_path("umt5")).metadata)
+
+
+def load(name):
+    return prompt_nodes.load_clip([str(_path(each)) for each in FILES[name]])
+
+
+def load_own_way(name):
+    """As a pack's loader does: from tensors, so that no loader is recorded."""
+    clip = load(name)
+    clip.patcher.cached_patcher_init = None
+    return clip
+
+
+def halve_a_layer(a):
+    clip = a.clone()
+    key = "umt5xxl.transformer.encoder.final_layer_norm.forward"
+    clip.patcher.add_object_patch(key, lambda x, forward=clip.patcher.get_model_object(key): 0.5 * forward(x))  # noqa: B008
+    return clip
+
+
+def as_subclass(a):
+    class Doubling(comfy.sd.CLIP):
+        def encode_from_tokens_scheduled(self, *args, **kwargs):
+            return [[2 * cond, more] for cond, more in super().encode_from_tokens_scheduled(*args, **kwargs)]
+
+    clip = a.clone()
+    clip.__class__ = Doubling
+    return clip
+
+
+def compare(a, b):
+    """The largest difference between two conditionings, which must agree in all but their tensors' values."""
+    errors = []
+    for (ours, our_extras), (theirs, their_extras) in zip(a, b, strict=True):
+        assert our_extras.keys() == their_extras.keys() and theirs.std() > 0
+        for mine, other in [(ours, theirs), *((our_extras[key], their_extras[key]) for key in our_extras)]:
+            if isinstance(other, torch.Tensor):
+                assert (mine.shape, mine.dtype) == (other.shape, other.dtype)
+                errors.append((mine - other).abs().max().item())
+            else:
+                assert mine == other
+    return {"error": max(errors), "entries": len(a)}
+
+
+def equal(a, b):
+    return {"error": float(a != b), "entries": len(a)}
+
+
+def prepare(devices, **rig):
+    """Have the workers running, with a rig or none, and forget the texts that have been encoded."""
+    parallel_config = ParallelConfig(devices)
+    executors.finish_ahead(executors.executor_for(parallel_config.device_set()))
+    rigs.install(parallel_config, fresh=False, **rig)
+    clip_proxy._results.clear()
+
+
+def last_call(devices):
+    """Each worker's costs."""
+    return executors.executor_for(ParallelConfig(devices).device_set()).recent_costs[-1]

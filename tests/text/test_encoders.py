@@ -1,0 +1,149 @@
+"""The launcher's clip against the loader's own, in one prompt of a real server."""
+
+import json
+
+import pytest
+
+from support.comfy_server import PromptFailed
+from support.graphs import Graph
+
+pytestmark = pytest.mark.comfyui
+
+TEXT = "a (red:1.4) fox in the (snow:0.7)"
+LORA = "tiny-umt5-lora.safetensors"
+
+
+@pytest.fixture(scope="module", autouse=True)
+def files(comfy):
+    comfy.call("text.encoders:write")
+
+
+def plain(graph, clip):
+    return clip
+
+
+def lora(graph, clip):
+    model = graph.UNETLoader(unet_name="tiny-ltx-2.5-transformer.safetensors", weight_dtype="default")
+    return graph.LoraLoader(model=model, clip=clip, lora_name=LORA, strength_model=0, strength_clip=0.8)[1]
+
+
+def earlier_layer(graph, clip):
+    return graph.CLIPSetLastLayer(clip=clip, stop_at_clip_layer=-2)
+
+
+def hook(graph, clip, schedule=False):
+    hooks = graph.CreateHookLora(lora_name=LORA, strength_model=0, strength_clip=0.6)
+    first = graph.CreateHookKeyframe(strength_mult=1.0, start_percent=0.0)
+    second = graph.CreateHookKeyframe(strength_mult=0.3, start_percent=0.5, prev_hook_kf=first)
+    hooks = graph.SetHookKeyframes(hooks=hooks, hook_kf=second)
+    return graph.SetClipHooks(clip=clip, hooks=hooks, apply_to_conds=False, schedule_clip=schedule)
+
+
+def scheduled_hook(graph, clip):
+    return hook(graph, clip, schedule=True)
+
+
+def object_patch(graph, clip):
+    return graph.make("text.encoders:halve_a_layer", clip)
+
+
+def subclass(graph, clip):
+    return graph.make("text.encoders:as_subclass", clip)
+
+
+def run(comfy, name, launcher, before=plain, after=plain, loader="load"):
+    """The comparison, the number of calls that the workers got, and the notices."""
+    graph, devices = Graph(), launcher["devices"]
+    clip = before(graph, graph.make(f"text.encoders:{loader}", name=name))
+    launched = graph.SplitreelLauncher(clip=clip, **launcher)[2]
+    text = f"{TEXT} {comfy.fresh_seed()}"
+    a, b = (graph.CLIPTextEncode(clip=after(graph, each), text=text) for each in (launched, clip))
+    result = graph.TestCall(function="text.encoders:compare", arguments="{}", a=a, b=b)
+    calls = comfy.pool(devices)["calls"]
+    outputs = comfy.wait(prompt := comfy.queue(graph.prompt))
+    return json.loads(outputs[result.id]["text"][0]), comfy.pool(devices)["calls"] - calls, comfy.notices(prompt)
+
+
+@pytest.fixture
+def rigged(comfy):
+    """rigged(devices, ...) has those workers running, under a rig for the length of the test."""
+    used = set()
+
+    def prepare(devices, **rig):
+        used.add(devices)
+        comfy.call("text.encoders:prepare", devices=devices, **rig)
+
+    yield prepare
+    for devices in used:
+        comfy.call("text.encoders:prepare", devices=devices)
+
+
+@pytest.mark.parametrize(
+    ("name", "before", "after", "entries"),
+    [
+        ("umt5", plain, plain, 1),
+        ("umt5", lora, earlier_layer, 1),
+        ("umt5", plain, hook, 1),
+        ("umt5", plain, scheduled_hook, 2),
+        ("umt5-fp8", plain, plain, 1),
+        ("umt5-fp8", plain, lora, 1),
+        ("gemma", plain, plain, 1),
+    ],
+)
+def test_workers_encode_what_stock_does(comfy, rigged, name, before, after, entries):
+    rigged("cpu:2")
+    result, calls, notices = run(comfy, name, {"devices": "cpu:2"}, before, after)
+    assert result["error"] <= 1e-4 and (result["entries"], calls, notices) == (entries, entries, [])
+
+
+@pytest.mark.parametrize("name", ["umt5", "umt5-fp8"])
+def test_unequal_workers_divide_the_tokens_and_spread_the_layers(comfy, rigged, name):
+    rigged("cpu:3", strict=True, copies=True, slowdowns=[1, 3, 1.5])
+    result, calls, notices = run(comfy, name, {"devices": "cpu:3", "weights": "shard"}, after=lora)
+    assert result["error"] <= 1e-4 and (calls, notices) == (1, [])
+    costs = comfy.call("text.encoders:last_call", devices="cpu:3")
+    assert [cost["collectives"]["text"] for cost in costs] == [6 * 6] * 3  # q, k, v, attention, o, feed-forward
+    assert all(cost["bytes_sent"]["weights"] for cost in costs)
+    assert costs[0]["bytes_sent"]["text"] > costs[1]["bytes_sent"]["text"]
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"loader": "load_own_way"}, "a text encoder that no stock loader gives"),
+        ({"after": object_patch}, "final_layer_norm.forward"),
+        ({"before": subclass}, "the class Doubling"),
+        ({"before": lora, "after": hook}, "both a LoRA and a hook"),
+    ],
+)
+def test_an_encoder_that_workers_cannot_reproduce_runs_in_comfyui_and_says_so(comfy, rigged, options, cause):
+    rigged("cpu:2")
+    result, calls, notices = run(comfy, "umt5", {"devices": "cpu:2"}, **options)
+    assert (result["error"], calls) == (0, 0)
+    assert len(notices) == 1 and notices[0].startswith("Text encoding runs unsplit") and cause in notices[0]
+    with pytest.raises(PromptFailed, match=cause):
+        run(comfy, "umt5", {"devices": "cpu:2", "fallback": "error"}, **options)
+
+
+def test_a_prompt_enhancer_writes_stocks_words(comfy, rigged):
+    rigged("cpu:2")
+    graph = Graph()
+    clip = graph.make("text.encoders:load", name="gemma")
+    launched = graph.SplitreelLauncher(clip=clip, devices="cpu:2", fallback="error")[2]
+    a, b = (graph.TextGenerate(clip=each, prompt=TEXT, max_length=6, sampling_mode="off") for each in (launched, clip))
+    result = graph.TestCall(function="text.encoders:equal", arguments="{}", a=a, b=b)
+    compared = json.loads(comfy.run(graph.prompt)[result.id]["text"][0])
+    assert compared["error"] == 0 and compared["entries"] > 0
+
+
+def test_a_launcher_that_runs_again_does_not_encode_the_same_text_again(comfy, rigged):
+    rigged("cpu:2")
+    before = comfy.pool("cpu:2")["calls"]
+    for layout, text in [("auto", "a fox"), ("ring", "a fox"), ("ulysses", "a hare")]:
+        graph = Graph()
+        clip = graph.make("text.encoders:load", name="umt5")
+        launched = graph.SplitreelLauncher(clip=clip, devices="cpu:2", layout=layout)[2]
+        a, b = (graph.CLIPTextEncode(clip=each, text=text) for each in (launched, clip))
+        result = graph.TestCall(function="text.encoders:compare", arguments="{}", a=a, b=b)
+        assert json.loads(comfy.run(graph.prompt)[result.id]["text"][0])["error"] <= 1e-4
+    assert comfy.pool("cpu:2")["calls"] - before == 2

@@ -43,18 +43,27 @@ class Coder(ABC, Generic[Model]):
     def run(self, shard: Shard) -> torch.Tensor:
         return getattr(self.model, self.method)(shard.volume)
 
-    def join(self, volume: torch.Tensor, outputs: Iterator[torch.Tensor]) -> torch.Tensor:
-        """What the model returns for `volume`. By default, tiles are runs of the batch."""
+    def join(self, volume: torch.Tensor, outputs: Iterator[torch.Tensor], buffer: torch.Tensor | None) -> torch.Tensor:
+        """What the model returns for `volume`, in `buffer` if there is one. By default, tiles are runs of the batch."""
         parts = [next(outputs)]
         while sum(map(len, parts)) < len(volume):
             parts.append(next(outputs))
-        return parts[0] if len(parts) == 1 else torch.cat(parts)
+        output = parts[0] if len(parts) == 1 else torch.cat(parts)
+        return output if buffer is None else buffer.copy_(output)
+
+
+class Decoder(Coder[Model]):
+    blends = False  # if not, tiles are runs of the batch, and workers write them straight into the video
+
+    @abstractmethod
+    def output_shape(self, shape: torch.Size) -> tuple[int, ...]:
+        """Of the video of a latent of `shape`."""
 
 
 @dataclass(frozen=True)
 class VaePlan:
-    decoder: Coder
-    encoder: Coder | None = None
+    decoder: Decoder
+    encoder: Coder
     tiles_itself: bool = False  # as ComfyUI's `handles_tiling`
     stays_because: str = ""  # a sentence, if this VAE can only run in ComfyUI's process
 

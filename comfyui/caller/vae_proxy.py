@@ -1,12 +1,13 @@
-"""The VAE that the launcher returns: a stock VAE that decodes on the workers, by its family's plan.
+"""The VAE that the launcher returns: a stock VAE that decodes and encodes on the workers, by its family's plan.
 
-All else is the loader's own, so encoding, the latent statistics and saving work as they do without the launcher.
+All else is the loader's own, so the latent statistics and saving work as they do without the launcher.
 """
 
 from __future__ import annotations
 
 import copy
 import logging
+import math
 from collections.abc import Callable, Iterator
 from functools import partial
 
@@ -24,7 +25,7 @@ from ..vae_plan import Coder, plan_of
 from .causes import STOCK_PACKAGES, in_changes
 from .culprits import Cause
 from .fallback import Fallback
-from .hollow_vae import HollowVAE, Remote
+from .hollow_vae import HollowVAE, OddSize, Remote
 from .sources import Source, find_source
 
 logger = logging.getLogger("splitreel")
@@ -150,20 +151,35 @@ class LaunchedVAE(comfy.sd.VAE):
 
     def decode(self, samples_in: torch.Tensor, *args: object, **kwargs: object) -> torch.Tensor:
         """Seamless, so equal to stock's untiled result; in stock's tiles if memory runs out."""
-        return self._run("decode", comfy.sd.VAE.decode, samples_in, *args, **kwargs)
+        return self._run("decode", "decode", samples_in, *args, **kwargs)
 
     def decode_tiled(self, samples: torch.Tensor, *args: object, **kwargs: object) -> torch.Tensor:
-        return self._run("decode", comfy.sd.VAE.decode_tiled, samples, *args, **kwargs)
+        return self._run("decode", "decode_tiled", samples, *args, **kwargs)
 
-    def _run(
-        self, work: str, stock: Callable[..., torch.Tensor], volume: torch.Tensor, /, *args: object, **kwargs: object
-    ) -> torch.Tensor:
-        if self.runs_split(work):
-            require_latent(volume, self.latent_channels)
+    def encode(self, pixel_samples: torch.Tensor, *args: object, **kwargs: object) -> torch.Tensor:
+        return self._run("encode", "encode", pixel_samples, *args, **kwargs)
+
+    def encode_tiled(self, pixel_samples: torch.Tensor, *args: object, **kwargs: object) -> torch.Tensor:
+        return self._run("encode", "encode_tiled", pixel_samples, *args, **kwargs)
+
+    def _run(self, work: str, method: str, volume: torch.Tensor, /, *args: object, **kwargs: object) -> torch.Tensor:
+        # One image takes less time than it would take to reach the workers, which may still be starting.
+        is_image = work == "encode" and math.prod(volume.shape[:-3]) <= 1
+        if not is_image and self.runs_split(work):
+            if work == "decode":
+                require_latent(volume, self.latent_channels)
+            hollow = HollowVAE(Remote(self, self.coder(work), self.handles[work], work))
             try:
-                return stock(HollowVAE(Remote(self, self.coder(work), self.handles[work])), volume, *args, **kwargs)
-            except (DoesNotFit, torch.OutOfMemoryError):
-                pass  # Leave the handler first: its traceback keeps the failed attempt's tensors alive.
-            fix = "Use smaller tiles, or leave the fullest device out"
-            self.fallback.report(_NOTICES[work], [Cause("these tiles, for lack of memory", fix=fix)])
-        return stock(self, volume, *args, **kwargs)
+                return getattr(hollow, method)(volume, *args, **kwargs)
+            except (DoesNotFit, torch.OutOfMemoryError):  # the handler must end first: it keeps the tensors alive
+                cause = Cause(
+                    "these tiles, for lack of memory", fix="Use smaller ones, or leave the fullest device out"
+                )
+            except OddSize:
+                cell = self.spacial_compression_encode()
+                cause = Cause(
+                    "this size", fix=f"Make the picture and its tiles a multiple of {cell} pixels, from {2 * cell}"
+                )
+            del hollow
+            self.fallback.report(_NOTICES[work], [cause])
+        return getattr(super(), method)(volume, *args, **kwargs)

@@ -13,6 +13,7 @@ from typing import Any, Generic, TypeVar
 
 import torch
 
+from ...parallel.decode.frames import Frames
 from ...parallel.decode.layers import Layers
 from ...parallel.decode.schedule import Extent, Footprint, Schedule, all_workers, fastest
 from ...parallel.decode.shares import Shares
@@ -38,6 +39,7 @@ class Tile(Extent):
     volume: torch.Tensor | None
     noise: Sequence[torch.Tensor] = ()
     options: dict[str, Any] = field(default_factory=dict)
+    into: Frames | None = None  # where its output goes; by default, to a new tensor
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,7 @@ class Decode(Generic[T]):
     blend: Callable[[Iterator[torch.Tensor]], T]  # takes the tiles' outputs in order, on the CPU
     arguments: dict[str, Any] = field(default_factory=dict)  # further ones for the runner's `decode`
     progress: Progress = no_progress
+    topic: str = "decode"  # of the note that says how it was divided
 
 
 def require_latent(latent: torch.Tensor, channels: int) -> None:
@@ -71,14 +74,14 @@ def decode(handle: ModelHandle, job: Decode[T]) -> T:
         schedule = all_workers(layers, tiles, most_workers(handle))
     working_bytes = int(schedule.most_cells * job.footprint.working_bytes)
     plans = PerRank([plan_for(rank, tiles, schedule, working_bytes) for rank in range(handle.size)])
-    handle.executor.note("decode", _describe(schedule, handle.size))
+    handle.executor.note(job.topic, _describe(schedule, handle.size))
     with closing(handle.stream("decode", {"plan": plans, **job.arguments}, working_bytes=working_bytes)) as stream:
         del plans
         arrived = in_order(stream)
 
         def joined() -> Iterator[torch.Tensor]:
-            for done, shares in enumerate(schedule.shares, 1):
-                output = _join(arrived, shares)
+            for done, (tile, shares) in enumerate(zip(tiles, schedule.shares, strict=True), 1):
+                output = _join(arrived, shares, tile.into)
                 job.progress(done, len(tiles))
                 yield output
 
@@ -103,11 +106,13 @@ def plan_for(rank: int, tiles: Sequence[Tile], schedule: Schedule, working_bytes
             volume=None,
             noise=[],
             options={},
+            frames=None,
         )
         if 0 <= (index := rank - owner) < shares.count:
             noise |= {id(tensor): shares.held_part(index, tensor) for tensor in tile.noise}
             shard["volume"] = None if tile.volume is None else shares.held_part(index, tile.volume)
             shard["noise"], shard["options"] = [id(tensor) for tensor in tile.noise], tile.options
+            shard["frames"] = tile.into.address if tile.into else None
         shards.append(shard)
     return RankPlan(
         workers=schedule.workers, shared=schedule.is_shared, working=working_bytes, shards=shards, noise=noise
@@ -138,13 +143,18 @@ def _describe(schedule: Schedule, pool_size: int) -> str:
     return f"{count} tiles on {where}" if count > 1 else f"whole, on {where}"
 
 
-def _join(arrived: Iterator[torch.Tensor], shares: Shares) -> torch.Tensor:
+def _join(arrived: Iterator[torch.Tensor], shares: Shares, into: Frames | None) -> torch.Tensor:
+    """A worker that has put its share into the frames itself sends an empty tensor."""
     first = next(arrived)
-    if shares.count == 1:
+    if into:
+        output = into.tensor
+    elif shares.count == 1:
         return first
-    height, width = shares.owned(0, 0).shape
-    whole = shares.whole(0).scaled(first.shape[-2] // height, first.shape[-1] // width)
-    output = torch.empty((*first.shape[:-2], *whole.shape), dtype=first.dtype, device="cpu")
+    else:
+        down, across = first.shape[-2] // shares.cells(0).shape[0], first.shape[-1] // shares.cells(0).shape[1]
+        output = first.new_empty((*first.shape[:-2], shares.size[0] * down, shares.size[1] * across))
     for index in range(shares.count):
-        shares.owned_part(index, output).copy_(next(arrived) if index else first)
+        share = next(arrived) if index else first
+        if share.numel():
+            shares.owned_part(index, output).copy_(share)
     return output

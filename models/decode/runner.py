@@ -5,13 +5,14 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, TypedDict
 
 import torch
 from torch import nn
 
 from ...parallel import memory
+from ...parallel.decode.frames import Address, open_frames
 from ...parallel.decode.halo import DoesNotFit, HaloExchange
 from ...parallel.decode.layers import Layers
 from ...parallel.decode.noise import given_noise
@@ -32,6 +33,7 @@ class ShardPlan(TypedDict):
     volume: torch.Tensor | None  # this and the rest are filled in only for ranks that hold a share
     noise: list[int]
     options: dict[str, Any]
+    frames: Address | None  # of the whole tile's output, if the caller has a place for it
 
 
 class RankPlan(TypedDict):
@@ -46,13 +48,20 @@ class RankPlan(TypedDict):
 class Shard:
     """What one worker has of a tile: share number `index` of `shares`, which is all of it if their count is 1."""
 
-    volume: torch.Tensor | None
+    on_host: torch.Tensor | None  # the input
     options: dict[str, Any]
     shares: Shares
     index: int
+    device: torch.device
+    place: torch.Tensor | None = None  # for its output without the halo, in the caller's memory
+
+    @cached_property
+    def volume(self) -> torch.Tensor:
+        return to_device(self.on_host, self.device)
 
 
-DecodeShard = Callable[[Shard], torch.Tensor]  # returns [..., H, W], with the halo
+DecodeShard = Callable[[Shard], torch.Tensor]  # returns [..., H, W] with the halo, or IN_PLACE if it has filled `place`
+IN_PLACE = torch.empty(0, device="cpu")
 
 
 class DecoderRunner(ModelRunner, ABC):
@@ -109,24 +118,35 @@ def _serve(ctx: WorkerContext, plan: RankPlan, layers: Layers, decode_shard: Dec
     )
     ctx.start_timing(own_cells / ctx.topology.speed(rank))  # only its proportion between the ranks counts
 
+    def run_shard(shard: Shard, noise: list[int]) -> torch.Tensor:
+        with given_noise([plan["noise"][key] for key in noise], ctx.device):
+            return decode_shard(shard)
+
     def compute(index: int, number: int) -> torch.Tensor:
-        shard = shards[number]
-        with given_noise([plan["noise"][key] for key in shard["noise"]], ctx.device):
-            return decode_shard(
-                Shard(to_device(shard["volume"], ctx.device), shard["options"], all_shares[number], index)
-            )
+        """What goes to the caller of share `index` of a tile."""
+        sent, shares = shards[number], all_shares[number]
+        frames = open_frames(sent["frames"]) if sent["frames"] and ctx.roots is None else None
+        place = None if frames is None else shares.owned_part(index, frames)
+        run = partial(
+            run_shard, Shard(sent["volume"], sent["options"], shares, index, ctx.device, place), sent["noise"]
+        )
+        output = HaloExchange(ctx.group, ctx.check_cancelled, layers, shares).run(run) if plan["shared"] else run()
+        if output is None or place is None or output is IN_PLACE:
+            return IN_PLACE if output is None else output
+        place.copy_(output)
+        return IN_PLACE
 
     if not plan["shared"]:
         # Several ranks must pass the same checkpoints, one for each tile. A lone one can be stopped at any layer.
         with before_each(layers.mixers if ctx.group.size == 1 else (), ctx.check_cancelled):
             run_tiles(ctx, [shard["owner"] for shard in shards], partial(compute, 0))
         return
-    sent = 0
+    first = 0
     for number, shares in enumerate(all_shares):
-        share = HaloExchange(ctx.group, ctx.check_cancelled, layers, shares).run(partial(compute, rank, number))
-        if share is not None:
-            ctx.emit((sent + rank, share))
-        sent += shares.count
+        share = compute(rank, number)
+        if rank < shares.count:
+            ctx.emit((first + rank, share))
+        first += shares.count
         del share
 
 

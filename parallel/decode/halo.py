@@ -42,6 +42,8 @@ class HaloExchange:
     def run(self, decode: Callable[[], torch.Tensor]) -> torch.Tensor | None:
         """This rank's share of `decode()`, which takes its held box to [..., H, W]. None if it has no share.
 
+        A `decode` that has put its share in place itself returns an empty tensor.
+
         If any rank runs out of memory, all raise DoesNotFit.
         """
         if self._rank >= self._shares.count:
@@ -51,7 +53,7 @@ class HaloExchange:
         with self._all_or_none(), self._hooked():
             output = decode()
         self._roll_call(_DONE)
-        return self._shares.without_border(self._rank, output)
+        return self._shares.without_border(self._rank, output) if output.numel() else output
 
     def repeat(self, decode: Callable[[], torch.Tensor]) -> torch.Tensor:
         """In place of `run` and `gather`: every rank decodes the whole volume, and all or none raise DoesNotFit."""
@@ -75,8 +77,8 @@ class HaloExchange:
         with ExitStack() as hooks:
             for mixer, level in self._layers.mixers.items():
                 hooks.enter_context(mixer.register_forward_pre_hook(partial(self._refresh, level)))
-            for upsampler, level in self._layers.upsamplers.items():
-                hooks.enter_context(upsampler.register_forward_hook(partial(self._refit, level)))
+            for resampler, level in self._layers.resamplers.items():
+                hooks.enter_context(resampler.register_forward_hook(partial(self._refit, level)))
             for module, level in self._layers.unsplit.items():
                 hooks.enter_context(module.register_forward_pre_hook(partial(self._widen, level)))
                 hooks.enter_context(module.register_forward_hook(partial(self._narrow, level)))
@@ -109,7 +111,7 @@ class HaloExchange:
         self._fill(places, sends, volume.numel() // held.area, "decode_border")
 
     def _refit(self, level: int, module: nn.Module, _arguments: Any, volume: torch.Tensor | None) -> Any:
-        """An upsampler scales the halo with the share. Give it the width that the next level needs."""
+        """A resampler scales the halo with the share. Give it the width that the next level needs."""
         if volume is None:  # a decoder that streams through time may have no frame ready yet
             return None
         # The holes that the last level left in the heap are too small for this one's tensors. A decoder that streams
@@ -118,7 +120,7 @@ class HaloExchange:
             self._deepest_level = level
             memory.trim_heap()
         before, after = (self._shares.levels[index].scale for index in (level - 1, level))
-        has = self._shares.held(self._rank, level - 1).scaled(after[0] // before[0], after[1] // before[1])
+        has = self._shares.held(self._rank, level - 1).scaled(after[0] / before[0], after[1] / before[1])
         needs, dims = self._shares.held(self._rank, level), self._layers.dims
         self._check(module, volume, has)
         if has & needs == needs:

@@ -1,4 +1,4 @@
-"""Which layers of a decoder look sideways, and at which resolution each one works."""
+"""Which layers of a decoder or an encoder look sideways, and at which resolution each one works."""
 
 from __future__ import annotations
 
@@ -21,20 +21,22 @@ _ORDINARY |= {"Conv2d"}
 class Level:
     """A run of layers at one spatial resolution. Pairs are (height, width).
 
-    `flops` is its windows' work, and `values` what they read, for one of its positions and one frame of the output.
+    `scale` is its positions per latent cell. `flops` is its windows' work, and `values` what they read, for one of its
+    positions and one frame of the video. A downsampler ends it by joining blocks of `block` positions.
     """
 
     scale: tuple[int, int] = (1, 1)
     window: tuple[int, int] = (1, 1)
     flops: float = 0.0
     values: float = 0.0
+    block: tuple[int, int] = (1, 1)
 
 
 @dataclass(frozen=True)
 class Layers:
-    """A decoder seen as windows and upsamplers; all that lies between them works on each position alone.
+    """A network seen as windows and resamplers; all that lies between them works on each position alone.
 
-    `mixers` maps each convolution or windowed attention to its level, and `upsamplers` each spatial upsampler to
+    `mixers` maps each convolution or windowed attention to its level, and `resamplers` each layer that rescales to
     the level that it enters. `dims` are the height and width dimensions of their activations. `unsplit` has the
     levels of the few modules that need the whole picture, which every rank then runs.
     """
@@ -42,9 +44,10 @@ class Layers:
     dims: tuple[int, int]
     levels: tuple[Level, ...]
     mixers: dict[nn.Module, int]
-    upsamplers: dict[nn.Module, int]
+    resamplers: dict[nn.Module, int]
     unknown: tuple[str, ...]
     unsplit: dict[nn.Module, int] = field(default_factory=dict)
+    is_divisible: bool = True  # False if it is known to need whole tiles
 
     @classmethod
     def of(
@@ -53,42 +56,47 @@ class Layers:
         dims: tuple[int, int],
         known: Collection[str],
         strides: Mapping[nn.Module, tuple[int, ...]] | None = None,
+        shrinks: bool = False,
     ) -> Layers:
         """Read `modules`, which must come, like their children, in the order in which they run.
 
         A mixer is an innermost module with a (time, height, width) `kernel_size`. An upsampler has such a `stride`
         and no kernel of its own. `known` names the model's own classes, which have been read and found to do no more.
-        `strides` has those of upsamplers that do not state their own.
+        `strides` has those of resamplers that do not state their own. In a network that `shrinks`, strides divide, and
+        a convolution may have one.
         """
-        levels = [Level()]
-        mixers, upsamplers = {}, {}
+        levels, frames = [Level()], 1.0  # as a part of the input's
+        mixers, resamplers = {}, {}
         everything = list(_children_first(modules))
         for module in everything:
-            window, stride = _window(module), (strides or {}).get(module) or _stride(module)
-            last = levels[-1]
+            window, last = _window(module), levels[-1]
+            stride = (strides or {}).get(module) or (_triple(module, "stride") if shrinks else _stride(module))
             if window and not any(_window(child) for child in module.children()):
                 widest = max(last.window[0], window[0]), max(last.window[1], window[1])
                 flops, values = _work(module)
-                levels[-1] = Level(last.scale, widest, last.flops + flops, last.values + values)
+                levels[-1] = Level(last.scale, widest, last.flops + flops * frames, last.values + values * frames)
                 mixers[module] = len(levels) - 1
-            elif stride:
-                # All that came before ran on fewer frames.
-                levels = [
-                    replace(each, flops=each.flops / stride[0], values=each.values / stride[0]) for each in levels
-                ]
-                if stride[1:] != (1, 1):
-                    levels.append(Level((last.scale[0] * stride[1], last.scale[1] * stride[2])))
-                    upsamplers[module] = len(levels) - 1
+            if stride:
+                frames = frames / stride[0] if shrinks else frames * stride[0]
+            if stride and stride[1:] != (1, 1):
+                levels[-1] = replace(levels[-1], block=(stride[1], stride[2]) if shrinks else (1, 1))
+                levels.append(Level((last.scale[0] * stride[1], last.scale[1] * stride[2])))
+                resamplers[module] = len(levels) - 1
+        if shrinks:
+            down, across = levels[-1].scale
+            levels = [replace(each, scale=(down // each.scale[0], across // each.scale[1])) for each in levels]
+        else:
+            levels = [replace(each, flops=each.flops / frames, values=each.values / frames) for each in levels]
         unknown = {type(module).__name__ for module in everything if not _is_nearest(module)} - _ORDINARY - set(known)
-        return cls(dims, tuple(levels), mixers, upsamplers, tuple(sorted(unknown)))
+        return cls(dims, tuple(levels), mixers, resamplers, tuple(sorted(unknown)))
 
     def most_sharers(self, num_workers: int) -> int:
         """How many workers can share one volume. An unknown layer might look sideways where no halo is exchanged."""
+        if not self.is_divisible:
+            return 1
         if self.unknown and num_workers > 1:
             names = ", ".join(self.unknown)
-            logger.warning(
-                "Splitreel cannot split a volume at this decoder's %s, so only tiles run in parallel.", names
-            )
+            logger.warning("Splitreel cannot split a volume at this VAE's %s, so only tiles run in parallel.", names)
             return 1
         return num_workers
 
@@ -101,8 +109,8 @@ class Layers:
             )
 
     def level_of(self, module: nn.Module) -> int:
-        """The level of what `module` returns, for a module that is or holds a mixer or an upsampler."""
-        return max(self.upsamplers.get(part, self.mixers.get(part, 0)) for part in module.modules())
+        """The level of what `module` returns, for a module that is or holds a mixer or a resampler."""
+        return max(self.resamplers.get(part, self.mixers.get(part, 0)) for part in module.modules())
 
 
 def _work(mixer: Any) -> tuple[int, int]:

@@ -32,9 +32,9 @@ class Box:
         rows = range(max(self.rows.start, other.rows.start), min(self.rows.stop, other.rows.stop))
         return Box(rows, range(max(self.cols.start, other.cols.start), min(self.cols.stop, other.cols.stop)))
 
-    def scaled(self, down: int, across: int) -> Box:
-        rows = range(self.rows.start * down, self.rows.stop * down)
-        return Box(rows, range(self.cols.start * across, self.cols.stop * across))
+    def scaled(self, down: float, across: float) -> Box:
+        rows = range(round(self.rows.start * down), round(self.rows.stop * down))
+        return Box(rows, range(round(self.cols.start * across), round(self.cols.stop * across)))
 
     def cut(self, tensor: torch.Tensor, within: Box | None = None, dims: tuple[int, int] = (-2, -1)) -> torch.Tensor:
         """A view of this box in `tensor`, which covers `within` (by default, the whole volume)."""
@@ -71,7 +71,7 @@ class Shares:
 
     @property
     def load(self) -> float:
-        """The largest part of the volume that one worker holds at the last level, where most of the work is."""
+        """The largest part of the volume that one worker holds at the finest level, where most of the work is."""
         return max(map(self.part, range(self.count)))
 
     @property
@@ -80,15 +80,20 @@ class Shares:
         return max(self.part(rank) / speed for rank, speed in enumerate(self.speeds)) if self.speeds else self.load
 
     def part(self, rank: int) -> float:
-        return self.held(rank, -1).area / self.whole(-1).area
+        finest = 0 if self.levels[0].scale > self.levels[-1].scale else -1
+        return self.held(rank, finest).area / self.whole(finest).area
 
     def whole(self, level: int) -> Box:
         return Box(range(self.size[0]), range(self.size[1])).scaled(*self.levels[level].scale)
 
     def owned(self, rank: int, level: int) -> Box:
+        return self.cells(rank).scaled(*self.levels[level].scale)
+
+    def cells(self, rank: int) -> Box:
+        """What `rank` owns of the latent."""
         row, col = divmod(rank, self.grid[1])
         rows, cols = self._cuts
-        return Box(rows[row], cols[col]).scaled(*self.levels[level].scale)
+        return Box(rows[row], cols[col])
 
     @cached_property
     def _cuts(self) -> tuple[list[range], list[range]]:
@@ -100,18 +105,19 @@ class Shares:
     def held(self, rank: int, level: int) -> Box:
         """The owned box and its halo: every position that a window of this level reaches from inside it."""
         owned, (height, width), window = self.owned(rank, level), self.whole(level).shape, self.levels[level].window
-        return Box(_reach(owned.rows, window[0], height), _reach(owned.cols, window[1], width))
+        block = self.levels[level].block
+        return Box(_reach(owned.rows, window[0], height, block[0]), _reach(owned.cols, window[1], width, block[1]))
 
     def held_part(self, rank: int, tensor: torch.Tensor) -> torch.Tensor:
         """What `rank` holds of a tensor [..., H, W] that spans the volume at the scale of a level, or finer."""
         down, across = self._scale(tensor)
-        index = max(i for i, level in enumerate(self.levels) if level.scale[0] <= down and level.scale[1] <= across)
-        scale = self.levels[index].scale
+        scales = [(level.scale, index) for index, level in enumerate(self.levels)]
+        scale, index = max(each for each in scales if each[0][0] <= down and each[0][1] <= across)
         return self.held(rank, index).scaled(down // scale[0], across // scale[1]).cut(tensor)
 
     def owned_part(self, rank: int, tensor: torch.Tensor) -> torch.Tensor:
         """Like `held_part`, without the halo."""
-        return self.owned(rank, 0).scaled(*self._scale(tensor)).cut(tensor)
+        return self.cells(rank).scaled(*self._scale(tensor)).cut(tensor)
 
     def without_border(self, rank: int, output: torch.Tensor) -> torch.Tensor:
         """The owned part of what `rank` decoded, [..., H, W]: its last level, perhaps unfolded into pixels."""
@@ -123,9 +129,9 @@ class Shares:
         return tensor.shape[-2] // self.size[0], tensor.shape[-1] // self.size[1]
 
 
-def _reach(span: range, window: int, length: int) -> range:
+def _reach(span: range, window: int, length: int, block: int) -> range:
     # Neighbourhood attention moves its window inward at an edge instead of cutting it short, so a span near the edge
     # reaches further than half a window. For a convolution this is merely more than it needs.
     last_start = max(0, length - window)
     first, last = (min(max(index - window // 2, 0), last_start) for index in (span.start, span.stop - 1))
-    return range(first, min(length, last + window))
+    return range(first // block * block, min(length, math.ceil((last + window) / block) * block))

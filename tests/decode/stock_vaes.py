@@ -65,6 +65,7 @@ def launched(vae, count, layout="ulysses", **strain):
     if strain:
         origin = proxy.source.origin | strain
         proxy.handles["decode"] = ModelHandle(parallel_config, "tests.decode.strained:Strained", origin)
+        proxy.handles["encode"] = ModelHandle(parallel_config, "tests.decode.strained:StrainedEncoder", origin)
     return proxy
 
 
@@ -194,13 +195,10 @@ def batches(name):
 
 
 def other_uses(name):
-    """What nodes do with a VAE beside decoding."""
+    """What nodes do with a VAE beside decoding and encoding."""
     vae = load(name)
-    proxy, pixels, samples = launched(vae, 2), torch.rand(9, 64, 96, 3), latent([1, 2, 2, 2])
-    tiling = {"tile_x": 64, "tile_y": 64, "overlap": 32}
+    proxy, samples = launched(vae, 2), latent([1, 2, 2, 2])
     uses = [
-        lambda vae: vae.encode(pixels),
-        lambda vae: vae.encode_tiled(pixels, **tiling),
         lambda vae: vae.first_stage_model.per_channel_statistics.un_normalize(samples),
         lambda vae: torch.cat([weight.flatten() for weight in vae.get_sd().values()]),
     ]

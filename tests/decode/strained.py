@@ -4,7 +4,7 @@ import time
 
 import torch
 
-from ...comfyui.worker.decoder import Decoder
+from ...comfyui.worker.decoder import Decoder, Encoder
 from .peaks import peak_of_tensors
 
 
@@ -20,7 +20,7 @@ class Strained(Decoder):
             if ctx.group.rank == 1 and arguments[0].numel() > source.get("limit", 2**60):
                 torch.empty(2**60, dtype=torch.uint8)
 
-        self.model.decoder.conv_out.register_forward_pre_hook(strain)
+        getattr(self.model, self.part).conv_out.register_forward_pre_hook(strain)
 
     def decode(self, ctx, plan):
         for shard in plan["shards"] if self._source.get("chunk_bytes") else ():
@@ -30,3 +30,7 @@ class Strained(Decoder):
         with peak_of_tensors() as peak:
             super().decode(ctx, plan)
         return peak[0]
+
+
+class StrainedEncoder(Strained, Encoder):
+    pass

@@ -133,8 +133,8 @@ def test_videos_share_noise_in_the_batches_that_stock_makes_on_the_first_card(ca
 
 
 @pytest.mark.parametrize("name", ["video", "2.5-video-vae"])
-def test_encoding_statistics_and_weights_are_stocks(call, name):
-    assert call("other_uses", name=name) == [True] * 5
+def test_statistics_and_weights_are_stocks(call, name):
+    assert call("other_uses", name=name) == [True] * 3
 
 
 def test_noise_settings_made_after_the_launcher_apply(call):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from itertools import chain
 
@@ -12,14 +13,16 @@ from comfy.ldm.lightricks.vae import causal_video_autoencoder as stock
 from torch import nn
 
 from ....models.decode.driver import Tile
-from ....models.decode.runner import Shard
+from ....models.decode.runner import IN_PLACE, Shard
 from ....parallel.decode.layers import Layers
 from ....parallel.decode.workspace import halvings_for, shrunk
 from ....parallel.hooks import replaced
-from ...vae_plan import Coder, VaePlan, is_class, with_stand_ins
+from ...vae_plan import Coder, Decoder, VaePlan, is_class, with_stand_ins
 
 _PACKAGE = "comfy.ldm.lightricks"
+_CELL = 32  # pixels along a latent cell
 _CONVOLUTIONAL = {"CausalConv3d", "Decoder", "DepthToSpaceUpsample", "PixelNorm", "ResnetBlock3D", "UNetMidBlock3D"}
+_ENCODER = {"Encoder", "SpaceToDepthDownsample"}
 _TIMESTEP = {"PixArtAlphaCombinedTimestepSizeEmbeddings", "TimestepEmbedding", "Timesteps"}
 _DIFFUSION = {"DiffusionNABlock", "LinearPixelShuffleUpsample", "NABlock", "NeighborhoodAttention3D", "SwiGLU"}
 _INNER_NOISE = "This VAE (LTX-Video 0.9.1) draws noise inside its layers, in an order that depends on the GPU's memory."
@@ -27,14 +30,14 @@ _INNER_NOISE = "This VAE (LTX-Video 0.9.1) draws noise inside its layers, in an 
 
 def plan(model: nn.Module) -> VaePlan | None:
     if is_class(model, _PACKAGE, "CausalDiffusionVAE"):
-        return VaePlan(DiffusionDecoder(model))
+        return VaePlan(DiffusionDecoder(model), Encoder(model))
     if not is_class(model, _PACKAGE, "VideoVAE"):
         return None
     is_noisy = any(getattr(block, "inject_noise", False) for block in model.modules())
-    return VaePlan(ConvolutionalDecoder(model), stays_because=_INNER_NOISE if is_noisy else "")
+    return VaePlan(ConvolutionalDecoder(model), Encoder(model), stays_because=_INNER_NOISE if is_noisy else "")
 
 
-class ConvolutionalDecoder(Coder[stock.VideoVAE]):
+class ConvolutionalDecoder(Decoder[stock.VideoVAE]):
     """The model's `decode` runs in the caller up to its decoder, so LTX-Video's noise is from the global generator."""
 
     modules = ("decoder",)
@@ -47,38 +50,51 @@ class ConvolutionalDecoder(Coder[stock.VideoVAE]):
             return replace(layers, unknown=(*layers.unknown, "changed run_up"))
         return layers
 
+    def output_shape(self, shape: torch.Size) -> tuple[int, ...]:
+        return self.model.decode_output_shape(shape)
+
     def tiles(self, volume: torch.Tensor, device: torch.device) -> list[Tile]:
         def tile_of(latent: torch.Tensor, output_buffer: None = None, **settings: object) -> Tile:
             options = {"settings": settings, "chunk_bytes": stock.get_max_chunk_size(device)}
-            frames = self.model.decode_output_shape(latent.shape)[2]
+            frames = self.output_shape(latent.shape)[2]
             return Tile((latent.shape[3], latent.shape[4]), frames, latent.cpu(), options=options)
 
         model = with_stand_ins(self.model, decoder=tile_of)
         return [model.decode(sample) for sample in volume.to(device).split(1)]
 
     def run(self, shard: Shard) -> torch.Tensor:
+        """The decoder writes each chunk of frames into a buffer as it is done."""
+        decoder, settings = self.model.decoder, shard.options["settings"]
+        held, owned = shard.shares.held(shard.index, -1), shard.shares.owned(shard.index, -1)
+        with self._in_chunks(shard):
+            if shard.place is None:
+                frames = torch.empty(
+                    self.output_shape(shard.volume.shape)[:3]
+                    + held.scaled(decoder.patch_size, decoder.patch_size).shape,
+                    dtype=shard.volume.dtype,
+                    device="cpu",
+                )
+                return decoder(shard.volume, **settings, output_buffer=frames)
+            with decoder.conv_out.register_forward_hook(lambda _module, _inputs, chunk: owned.cut(chunk, held)):
+                decoder(shard.volume, **settings, output_buffer=shard.place)
+        return IN_PLACE
+
+    def _in_chunks(self, shard: Shard) -> AbstractContextManager[None]:
         """After each block, this decoder cuts its activations along time into chunks of so many bytes.
 
         Shares differ in size, but ranks must cut at the same frames to exchange the same halos. So each gets the same
         bytes per position.
         """
         decoder, shares, chunk_bytes = self.model.decoder, shard.shares, shard.options["chunk_bytes"]
-        assert shard.volume is not None
-        held = shares.held(shard.index, -1).scaled(decoder.patch_size, decoder.patch_size)
-        frames = torch.empty(
-            (*decoder.decode_output_shape(shard.volume.shape)[:3], *held.shape), dtype=shard.volume.dtype, device="cpu"
-        )
         if shares.count == 1:
-            with replaced(stock, "get_max_chunk_size", lambda _: chunk_bytes):
-                return decoder(shard.volume, **shard.options["settings"], output_buffer=frames)
+            return replaced(stock, "get_max_chunk_size", lambda _: chunk_bytes)
         levels, run_up = [*map(self.layers().level_of, decoder.up_blocks), -1], decoder.run_up
         for_all = (chunk_bytes >> halvings_for(1 / shares.count)) * shares.count
-        sizes = [max(1, for_all // shares.whole(level).area) * shares.held(shard.index, level).area for level in levels]
-        with replaced(decoder, "run_up", lambda index, *rest: run_up(index, *rest[:-1], sizes[index])):
-            return decoder(shard.volume, **shard.options["settings"], output_buffer=frames)
+        sizes = [_part_of(for_all, shard, level) for level in levels]
+        return replaced(decoder, "run_up", lambda index, *rest: run_up(index, *rest[:-1], sizes[index]))
 
 
-class DiffusionDecoder(Coder[stock.VideoVAE]):
+class DiffusionDecoder(Decoder[stock.VideoVAE]):
     """The model's `decode` runs in the caller up to its decoder, and seeds the generator for the whole batch."""
 
     modules = ("decoder",)
@@ -92,14 +108,16 @@ class DiffusionDecoder(Coder[stock.VideoVAE]):
         stages = chain.from_iterable(zip(decoder.det_stages, decoder.upsamples, strict=True))
         return Layers.of([*stages, decoder.diff_blocks], (2, 3), _DIFFUSION)
 
-    def tiles(self, volume: torch.Tensor, device: torch.device) -> list[Tile]:
-        decoder = self.model.decoder
+    def output_shape(self, shape: torch.Size) -> tuple[int, ...]:
+        (batch, _, length, height, width), decoder = shape, self.model.decoder
+        frames, scale = decoder.temporal_upscale * (length - 1) + 1, decoder.spatial_upscale
+        return batch, decoder.out_channels, frames, height * scale, width * scale
 
+    def tiles(self, volume: torch.Tensor, device: torch.device) -> list[Tile]:
         def tile_of(latent: torch.Tensor, generator: torch.Generator, **settings: object) -> Tile:
-            batch, _, length, height, width = latent.shape
-            frames, scale = decoder.temporal_upscale * (length - 1) + 1, decoder.spatial_upscale
-            noise = self._draw((batch, decoder.out_channels, frames, height * scale, width * scale), latent, generator)
-            return Tile((height, width), batch * frames, latent.cpu(), [noise], settings)
+            shape = self.output_shape(latent.shape)
+            noise = self._draw(shape, latent, generator)
+            return Tile((latent.shape[3], latent.shape[4]), shape[0] * shape[2], latent.cpu(), [noise], settings)
 
         return [with_stand_ins(self.model, decoder=tile_of).decode(volume.to(device))]
 
@@ -118,3 +136,24 @@ class DiffusionDecoder(Coder[stock.VideoVAE]):
             self._drawn[key] = noise
             mm.soft_empty_cache()
         return noise
+
+
+class Encoder(Coder[stock.VideoVAE]):
+    """It brings a few frames at a time to the device, as many as make a chunk of so many bytes."""
+
+    modules, method = ("encoder", "per_channel_statistics"), "encode"
+
+    def layers(self) -> Layers:
+        return Layers.of([self.model.encoder], (3, 4), _CONVOLUTIONAL | _ENCODER, shrinks=True)
+
+    def tiles(self, volume: torch.Tensor, device: torch.device) -> list[Tile]:
+        (*_, frames, height, width), options = volume.shape, {"chunk_bytes": stock.get_max_chunk_size(device)}
+        return [Tile((height // _CELL, width // _CELL), frames, sample, options=options) for sample in volume.split(1)]
+
+    def run(self, shard: Shard) -> torch.Tensor:
+        with replaced(stock, "get_max_chunk_size", lambda _: _part_of(shard.options["chunk_bytes"], shard, 0)):
+            return self.model.encode(shard.on_host, device=shard.device)
+
+
+def _part_of(chunk_bytes: int, shard: Shard, level: int) -> int:
+    return max(1, chunk_bytes // shard.shares.whole(level).area) * shard.shares.held(shard.index, level).area

@@ -1,13 +1,17 @@
-"""VAE Decode and VAE Decode (Tiled) through the launcher, against stock ComfyUI."""
+"""VAE Decode, VAE Decode (Tiled) and VAE Encode through the launcher, against stock ComfyUI."""
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
+
+import torch
 
 from ..comfyui.shared import installation
 from ..workers.caller.config import ParallelConfig
 from .decode import Case, Launched, compare, conv_blocks, diffusion_stages, on_gpu
-from .harness import Row, Settings
+from .harness import Contender, Row, Settings, race
 
 _HOST = "ComfyUI"
 _CASES = (
@@ -23,11 +27,69 @@ _CPU_TILES = {"tile_x": 4, "tile_y": 4, "overlap": 1, "tile_t": 8, "overlap_t": 
 _GPU_TILES = _CPU_TILES | {"tile_x": 16, "tile_y": 16, "overlap": 2}
 
 
+@dataclass(frozen=True)
+class _FamilyJob:
+    """Sizes are the video's: width, height, frames. On CPUs the VAEs are narrower."""
+
+    family: str
+    work: str
+    cpu_size: tuple[int, int, int]
+    gpu_size: tuple[int, int, int]
+
+    def size(self, settings: Settings) -> tuple[int, int, int]:
+        return self.gpu_size if on_gpu(settings) else self.cpu_size
+
+    def name(self, settings: Settings) -> str:
+        return f"{_HOST}, {self.family} {self.work}, {'x'.join(map(str, self.size(settings)))}"
+
+    def vae(self, settings: Settings) -> Any:
+        from . import h3_vae_files, ltx_files, wan_files
+
+        path, (width, layers) = settings.folder / f"vae-{self.family}-{self.work}.safetensors", conv_blocks(settings)
+        if self.family == "H3":
+            h3_vae_files.fit(settings.parallel_config())
+            h3_vae_files.write_vae(path, h3_vae_files.RELEASED if on_gpu(settings) else h3_vae_files.SCALE)
+        elif self.family == "Wan":
+            wan_files.write_vae(path, width=96 if on_gpu(settings) else 24)
+        elif self.work == "encode":
+            ltx_files.write_video_vae(path, "2.3", ltx_files.VAE_CONFIGS["2.3"] | {"encoder_base_channels": width})
+        else:
+            return ltx_files.convolutional(settings.folder, width, layers)
+        return ltx_files.load_vae(path)
+
+    def race(self, settings: Settings) -> list[Row]:
+        from ..comfyui.caller.vae_proxy import launch_vae
+
+        vae, (width, height, frames) = self.vae(settings), self.size(settings)
+        launched, generator = launch_vae(vae, settings.parallel_config()), torch.Generator().manual_seed(0)
+        if self.work == "encode":
+            volume = torch.rand(frames, height, width, 3, generator=generator)
+        else:
+            length, cell = vae.downscale_ratio[0](frames), vae.spacial_compression_decode()
+            volume = torch.randn(1, vae.latent_channels, length, height // cell, width // cell, generator=generator)
+        stock = Contender(_HOST, partial(getattr(vae, self.work), volume))
+        ours = Contender("all workers", partial(getattr(launched, self.work), volume), settings.parallel_config())
+        rows = race(settings, self.name(settings), stock, ours)
+        rows[1].note = launched.handle.executor.notes[self.work]
+        return rows
+
+
+_FAMILY_JOBS = (
+    _FamilyJob("H3", "decode", (448, 256, 39), (864, 480, 124)),
+    _FamilyJob("Wan", "decode", (416, 240, 17), (832, 480, 81)),
+    _FamilyJob("LTX", "decode", (352, 160, 25), (640, 352, 25)),
+    _FamilyJob("H3", "encode", (448, 128, 17), (864, 480, 124)),
+    _FamilyJob("Wan", "encode", (416, 240, 17), (832, 480, 81)),
+    _FamilyJob("LTX", "encode", (768, 512, 25), (768, 512, 121)),
+)
+
+
 def run(settings: Settings) -> list[Row]:
     found = installation.find_installation()
     assert found is not None
     installation.start(found.root, settings.device, {})
-    return [row for case in _CASES if settings.wants(case.name(settings, _HOST)) for row in _race(settings, case)]
+    rows = [row for case in _CASES if settings.wants(case.name(settings, _HOST)) for row in _race(settings, case)]
+    return rows + [row for job in _FAMILY_JOBS if settings.wants(job.name(settings)) for row in job.race(settings)]
 
 
 def _race(settings: Settings, case: Case) -> list[Row]:

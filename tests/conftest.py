@@ -29,6 +29,10 @@ def pytest_collection_modifyitems(items):
     for item in items:
         # `make test` runs two processes: one has the server and its pools, and the other has pools of its own.
         item.add_marker(pytest.mark.xdist_group("server" if "comfy" in item.fixturenames else "direct"))
+        if (kept := item.get_closest_marker("release_except")) and not any(
+            part in item.callspec.id for part in kept.args
+        ):
+            item.add_marker(pytest.mark.release)
         if item.get_closest_marker("comfyui") and find_installation() is None:
             item.add_marker(pytest.mark.skip(reason=NO_COMFYUI))
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
@@ -43,6 +47,15 @@ def pytest_collection_finish():
 def _own_speeds(monkeypatch):
     """No test reads the speeds that the user's runs have kept, or another test's."""
     monkeypatch.setenv("SPLITREEL_SPEEDS", os.path.join(_scratch.name, f"{uuid.uuid4().hex}.json"))
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _end_large_pools():
+    """Few modules need one, and it starts again by itself."""
+    yield
+    for executor in executors.all_executors():
+        if executor.device_set.size > 4:
+            executor.stop()
 
 
 @pytest.fixture(scope="session")

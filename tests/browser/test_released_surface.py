@@ -54,6 +54,7 @@ def is_first_of_its_kind(path):
 
 @pytest.mark.comfyui
 @pytest.mark.parametrize("path", WORKFLOWS, ids=lambda path: f"{path.parents[1].name} {path.stem}")
+@pytest.mark.release_except("9d3dd41 LTX-2.5 text", "9d3dd41 Wan", "1ae8dd1 LTX-Video", "Set-up")
 def test_a_stored_workflow_opens_with_its_values_and_its_stored_prompt_runs(front_end, server, path):
     name, stored = path.stem, read(path.parents[1] / "api" / path.name)
     front_end.open(read(path), name)

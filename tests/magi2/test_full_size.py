@@ -45,6 +45,7 @@ def assert_costs(meter, group, cost, footprint):
 
 
 @pytest.mark.parametrize("layout", [Layout(), Layout(ulysses=8), Layout(2, 2, 2)], ids=str)
+@pytest.mark.release
 def test_a_540p_preview_step_costs_what_is_calculated(layout, monkeypatch):
     monkeypatch.setattr("splitreel.models.magi2.experts.has_grouped_kernel", lambda device: True)  # it reads no value
     config = replace(PreviewConfig(), num_layers=2, modal_layers=(0,), expert_layers=(1,))
@@ -60,6 +61,7 @@ def test_a_540p_preview_step_costs_what_is_calculated(layout, monkeypatch):
 
 
 @pytest.mark.parametrize("layout", [Layout(), Layout(ulysses=8), Layout(ring=2, ulysses=2)], ids=str)
+@pytest.mark.release
 def test_a_1080p_refiner_layer_costs_what_is_calculated(layout):
     config, group = replace(RefinerConfig(), num_layers=1), lone_rank(layout.workers, META)
     with META:

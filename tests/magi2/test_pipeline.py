@@ -49,6 +49,7 @@ def test_the_tiers_have_the_released_geometry(tier, grid, frames, rate):
 
 
 @pytest.mark.parametrize("image", [None, IMAGE], ids=["text", "image"])
+@pytest.mark.release_except("image")
 def test_the_stages_are_the_ones_that_the_vectors_check(pipeline, prompt, magi2, image):
     """The pipeline on two workers, against the vector tests' own steps on one."""
     assert isinstance(pipeline, Pipeline)

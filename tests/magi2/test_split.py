@@ -67,6 +67,7 @@ def test_a_faster_worker_holds_more_experts_and_the_result_stays(magi2, workers)
     [((1, 1, 1), 1, (1, 0), []), ((1, 1, 2), 0, (1,), []), ((2, 1, 3), 9, (23, 2), [(1, 1), (3, 2)])],
     ids=["fewer tokens than ranks", "no audio", "two images"],
 )
+@pytest.mark.release_except("batch=2")
 def test_odd_shapes_match_one_worker(magi2, count, layout, grid, audio, texts, images):
     generator = torch.Generator().manual_seed(1)
 

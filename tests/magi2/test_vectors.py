@@ -36,5 +36,6 @@ def test_the_folder_holds_vectors():
 
 @pytest.mark.parametrize("path", FILES, ids=lambda path: path.stem)
 @pytest.mark.parametrize("count", [1, 2, 3, 4, 5])
+@pytest.mark.release_except("1-", "3-")
 def test_vector(model, count, path):
     check_vector(path, model(count))

@@ -89,10 +89,12 @@ def assert_next_job_is_right():
 
 @pytest.mark.parametrize("layout", ["hybrid", "batch"])
 @pytest.mark.parametrize("name", STAGES)
+@pytest.mark.release
 def test_two_and_two_workers_give_the_video_of_one(expected, attic, folders, name, layout):
     assert_same_video(expected, folders, name, "2+2", layout)
 
 
+@pytest.mark.release
 def test_a_mismatched_checkpoint_names_the_host_and_the_file(expected, attic, folders):
     file = next((folders / "attic's models/diffusers/ltx/transformer").glob("*.safetensors"))
     right = file.read_bytes()
@@ -119,6 +121,7 @@ def fail_during_a_job(fault, message):
             list(ctx)
 
 
+@pytest.mark.release
 def test_a_cut_link_fails_the_job_and_the_pool_forms_again(further_host, attic):
     try:
         fail_during_a_job(
@@ -131,6 +134,7 @@ def test_a_cut_link_fails_the_job_and_the_pool_forms_again(further_host, attic):
     assert_next_job_is_right()
 
 
+@pytest.mark.release
 def test_a_killed_host_fails_the_job_then_is_absent_then_returns(attic, monkeypatch):
     fail_during_a_job(attic.kill, r"on the host attic\): the connection to its host was lost")
     with monkeypatch.context() as patch:
@@ -141,6 +145,7 @@ def test_a_killed_host_fails_the_job_then_is_absent_then_returns(attic, monkeypa
     assert_next_job_is_right()
 
 
+@pytest.mark.release
 def test_doctor_shows_each_host_and_its_link(attic, folders):
     probe().executor.stop()
     command = [sys.executable, "-m", "splitreel", "doctor", "--devices", "cluster:1+2"]

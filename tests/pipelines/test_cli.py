@@ -215,6 +215,7 @@ def test_where_only_the_sound_is_bad_the_picture_is_kept(splitreel, ltx_folder, 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 @pytest.mark.parametrize("library", ["libtorch_cpu", "_imaging"])
+@pytest.mark.release_except("libtorch")
 def test_ctrl_c_during_imports_prints_one_line(library):
     command = [sys.executable, "-m", "splitreel", "generate", "nowhere", "A fox."]
     with hearing_ctrl_c():

@@ -123,6 +123,7 @@ def test_guidance_and_conditions(plain, handle, kind):
 
 @pytest.mark.parametrize("weights", ["replicate", "shard", "stream"])
 @pytest.mark.parametrize("layout", ["ring=4 relay", "ulysses=2"])
+@pytest.mark.release_except("relay-shard", "=2-replicate", "=2-stream")
 def test_loras_come_and_go_in_every_weights_mode(plain, handle, ltx_folder, lora_file, weights, layout):
     arguments, transformer = call(plain("ltx-2.3")), handle("ltx-2.3", layout, weights)
     base = plain("ltx-2.3")(**arguments, return_dict=False)

@@ -63,6 +63,7 @@ def encoded(ltx_folder, workers):
 
 @pytest.mark.parametrize("family", tiny_pipelines.FAMILIES)
 @pytest.mark.parametrize("from_image", [False, True], ids=["text", "image"])
+@pytest.mark.release_except("text-ltx-2.5", "image")
 def test_equals_diffusers_on_one_to_four_workers(ltx_folder, encoded, family, from_image):
     image = {"image": PIL.Image.fromarray(PIXELS.numpy())} if from_image else {}
     pipe = load_plain(ltx_folder(family), from_image)
@@ -80,6 +81,7 @@ def test_equals_diffusers_on_one_to_four_workers(ltx_folder, encoded, family, fr
 
 
 @pytest.mark.parametrize("decoder_steps", [1, 2], ids=["one step", "two steps"])
+@pytest.mark.release_except("one step")
 def test_diffusion_decoder_equals_diffusers_on_one_to_four_workers(ltx_folder, encoded, decoder_steps):
     folder, generator = ltx_folder("ltx-2.5", decoder_steps), torch.Generator().manual_seed(7)
     pipe = load_plain(folder)

@@ -7,10 +7,12 @@ from pathlib import Path
 
 from ..parallel.files import FileRef
 from .libraries import require_libraries
-from .pipeline import Pipeline, Settings
+from .magi2.latents import FRAMES_PER_LATENT
+from .pipeline import Pipeline, Settings, require_grid
 
 # Enough for "owner/name" and for a Hugging Face cache, without walking a whole disk that is linked in.
 _DEPTH = 4
+_LTX_FRAMES_PER_LATENT = 8
 
 
 def open_pipeline(folder: FileRef) -> Pipeline:
@@ -35,6 +37,11 @@ def open_pipeline(folder: FileRef) -> Pipeline:
         f"{path} is not a pipeline: it has neither model_index.json (LTX in diffusers format) nor preview/ (MAGI-2). "
         + (f"Did you mean {nearby[0]}?" if nearby else "Download the whole repository into it.")
     )
+
+
+def check_frames(path: Path, frames: int) -> None:
+    """Refuse a length that the pipeline in this folder cannot make, without the seconds that opening it takes."""
+    require_grid("frames", frames, FRAMES_PER_LATENT if _is_magi2(path) else _LTX_FRAMES_PER_LATENT, 1)
 
 
 def download_pipeline(repository: str, settings: Settings, refining: bool) -> Path:

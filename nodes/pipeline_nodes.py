@@ -20,7 +20,7 @@ from ..comfyui import families
 from ..comfyui.caller.queueing import pipeline_folders_of
 from ..comfyui.caller.summary import say, showing_warnings
 from ..models.pipeline import DECODERS, Latents, Lora, Pipeline, Progress, Prompt, Settings, Video
-from ..models.pipeline_folders import find_pipelines, open_pipeline
+from ..models.pipeline_folders import check_frames, find_pipelines, open_pipeline
 from ..parallel.files import FileRef, file_ref, stamp
 
 CATEGORY = "Splitreel"
@@ -129,7 +129,19 @@ class SplitreelSample(io.ComfyNode):
                 *_lora_inputs("A LoRA for this stage (LTX only)."),
             ],
             outputs=[_latents_output()],
+            hidden=[io.Hidden.unique_id],
         )
+
+    @classmethod
+    def validate_inputs(cls, frames: Any = None) -> bool | str:
+        """Here, and not after the text encoder has run. A link's value is not known yet."""
+        folders = [*filter(None, map(_pipeline_folders().get, pipeline_folders_of(cls.hidden.unique_id)))]
+        try:
+            for folder in folders if frames else ():
+                check_frames(folder, int(frames))
+        except ValueError as error:
+            return str(error)
+        return True
 
     @classmethod
     def fingerprint_inputs(cls, lora: str | None = None, **_: Any) -> str:

@@ -13,7 +13,7 @@ from .knowledge import LAUNCHER, Kind, class_of
 from .reading import Link, Node, Prompt
 from .signs import OTHER, PIPELINE, UNNAMED, Signs
 
-_TYPES = {"model": ("MODEL", "SPLITREEL_PIPELINE", None), "vae": ("VAE", None), "clip": ("CLIP", None)}
+_TYPES = {"model": ("MODEL", "SPLITREEL_PIPELINE", None), "vae": ("VAE", None)}
 
 
 class Origin(NamedTuple):
@@ -52,7 +52,8 @@ class Flow(Graph):
         self.users["vae"] = list(dict.fromkeys(decoders + self.encoders))
         self.users["clip"] = [each for each in self._text_nodes if each in fed_by_conditioning]
         self.supported["vae"] = self._supported_vaes()
-        self.supported["clip"] = {each for each in self.loaders(self.users["clip"], "clip") if self._fits(each, "clip")}
+        texts = self.loaders(self.users["clip"], "clip")
+        self.supported["clip"] = {each for each in texts if knowledge.is_stock_text_loader(prompt[each[0]])}
         self.origins |= {"vae": self._trace("vae"), "clip": self._trace("clip")}
 
     def uses(self, kind: Kind) -> list[Use]:

@@ -70,6 +70,13 @@ class Graph:
                 found.add(node_id)
         return found
 
+    def surely_needed(self) -> set[str]:
+        """The nodes that run whichever way the switches are set, of which ComfyUI runs only the chosen side."""
+        fed = {source for links in self.links.values() for source, _ in links.values()}
+        ends = [node_id for node_id in self.order if node_id not in fed]
+        sure = _walk(ends, lambda each: () if knowledge.is_switch(self.prompt[each]) else self.links[each].values())
+        return {*ends, *(source for source, _ in sure)}
+
     def forwards(self, kind: Kind, marks: Mapping[str, Few[T]], nearest: bool = False) -> dict[str, Few[T]]:
         """By node: its marks, and those of the nodes from which `kind` reaches it. With `nearest`, marks hide those."""
         found: dict[str, Few[T]] = {}

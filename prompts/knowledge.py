@@ -6,12 +6,12 @@ import re
 from collections.abc import Collection
 from typing import Literal
 
-from .reading import Node
+from .reading import Node, links_into
 from .signs import OTHER, PIPELINE, Signs, families
 
 LAUNCHER = "SplitreelLauncher"
 Kind = Literal["model", "vae", "clip", "latent", "conditioning"]
-SOCKETS: tuple[Kind, ...] = ("model", "vae")  # the launcher's, in the order of its outputs
+SOCKETS: tuple[Kind, ...] = ("model", "vae", "clip")  # the launcher's, in the order of its outputs
 
 _LONGEST_NAME = 255  # of a class, an input or a file. Patterns read no more, so that their time is bounded
 # Inputs that carry a kind to a node's output; then those of bundles, which carry every kind; then those of switches.
@@ -27,6 +27,7 @@ _SWITCH = re.compile(r"on_(true|false)|(any|input|value|source)(thing)?_?(\d*|[a
 _PICTURE = re.compile(r"pixels|image|_frame$|_video$", re.I)
 _MODEL_FILES = (".safetensors", ".sft", ".gguf", ".ckpt", ".pt", ".pth")
 _OTHER_MODELS = re.compile(r"(?<![a-z])(flux|qwen|hunyuan|sdxl|minimax|z[-_]?image)", re.I)
+_STOCK_TEXT_LOADERS = re.compile(r"(Dual|Triple|Quadruple)?CLIPLoader|CheckpointLoader(Simple)?")
 _NOT_FOR_VIDEO = re.compile(r"audio|^tae", re.I)
 
 _INJECTS = "it applies its LoRA by injection, which Load LoRA does not"
@@ -65,6 +66,10 @@ def is_bundle(input_name: str, source: Node) -> bool:
     return bool(_BUNDLE.fullmatch(input_name)) or "Context" in class_of(source)
 
 
+def is_switch(node: Node) -> bool:
+    return bool(re.search("switch|if_?else", class_of(node), re.I)) and "Context" not in class_of(node)
+
+
 def is_sampler(node: Node, linked: Collection[str]) -> bool:
     if class_of(node).startswith("Splitreel"):
         return "pipeline" in linked
@@ -84,6 +89,24 @@ def is_decoder(node: Node, linked: Collection[str]) -> bool:
 def is_encoder(node: Node, linked: Collection[str]) -> bool:
     """VAE Encode, an image-to-video node or a guide."""
     return takes(linked, "vae") and any(map(_PICTURE.search, linked)) and "Context" not in class_of(node)
+
+
+def stage_of(node: Node) -> str:
+    """The part of a prompt's time that this node's belongs to."""
+    name, linked = class_of(node).lower(), links_into(node)
+    if "decode" in name:
+        return "audio decode" if "audio" in name else "decode"
+    if name == "splitreelencodeprompt":
+        return "text encoder"
+    if is_sampler(node, linked):
+        return "sampling"
+    if any(word in name for word in ("loader", "lora", "context", "launcher")):
+        return "other"
+    if "upscale" in name or "upsampl" in name:
+        return "upscaler"
+    if takes(linked, "clip"):
+        return "text encoder"
+    return "VAE encode" if is_encoder(node, linked) else "other"
 
 
 def takes_conditioning(sampler: Node) -> bool:
@@ -120,6 +143,12 @@ def family_of_text_encoder(loader: Node) -> Signs | None:
         if chosen in family.text_encoder_types or class_of(loader) in family.text_encoder_loaders:
             return family
     return OTHER if isinstance(chosen, str) or "ckpt_name" in loader["inputs"] else None
+
+
+def is_stock_text_loader(loader: Node) -> bool:
+    """Workers can build the text encoder of no other."""
+    name = class_of(loader)
+    return bool(_STOCK_TEXT_LOADERS.fullmatch(name)) or any(name in each.text_encoder_loaders for each in families())
 
 
 def family_of_conditioning(node: Node) -> Signs | None:

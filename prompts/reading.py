@@ -53,6 +53,18 @@ def links_into(node: Node) -> dict[str, Link]:
     }
 
 
+def setting_of(prompt: Prompt, node_id: str, name: str) -> Any:
+    """An input's value, also if a Primitive node holds it. None if only a run would tell."""
+    for _ in range(MOST_DEPTH):
+        link = links_into(prompt[node_id]).get(name)
+        if link is None:
+            return prompt[node_id]["inputs"].get(name)
+        if link[0] not in prompt or not str(prompt[link[0]].get("class_type")).startswith("Primitive"):
+            break
+        node_id, name = link[0], "value"
+    return None
+
+
 def title_of(node: Node) -> str:
     meta = node.get("_meta")
     title = meta.get("title") if isinstance(meta, dict) else None

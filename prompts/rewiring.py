@@ -13,7 +13,7 @@ from .findings import unknown_nodes
 from .flow import Flow, Origin
 from .graph import Few, few
 from .knowledge import LAUNCHER, SOCKETS, Kind, file_names
-from .reading import Link, Prompt, links_into
+from .reading import Link, Node, Prompt, links_into
 
 _DEFAULTS = {"devices": "auto", "weights": "auto", "layout": "auto", "kernel": "auto", "fallback": "unsplit"}
 _TITLE = "Splitreel Launcher"
@@ -67,10 +67,14 @@ def add_automatically(prompt: Prompt, devices: str, clues: Clues) -> bool:
     return bool(added)
 
 
+def is_automatic(node: Node) -> bool:
+    meta = node.get("_meta")
+    return node.get("class_type") == LAUNCHER and isinstance(meta, dict) and _AUTOMATIC in meta
+
+
 def without_automatic(prompt: Prompt) -> Prompt:
     """A copy of the prompt as it was before `add_automatically`."""
-    metas = {node_id: node.get("_meta") for node_id, node in prompt.items() if node.get("class_type") == LAUNCHER}
-    added = {node_id for node_id, meta in metas.items() if isinstance(meta, dict) and meta.get(_AUTOMATIC)}
+    added = {node_id for node_id, node in prompt.items() if is_automatic(node)}
     sources = {(each, slot): prompt[each]["inputs"].get(kind) for each in added for slot, kind in enumerate(SOCKETS)}
     stock = {}
     for node_id, node in prompt.items():
@@ -126,11 +130,12 @@ class _Rewirer:
         """
         flow, served, shared = self.flow, self._models_served(kind), {}
         would_loop = self._leading_to([*flow.launchers, *(loader for loader, _ in sources)])
-        behind_launchers = flow.downstream(flow.launchers)
+        needed, behind_launchers = flow.surely_needed(), flow.downstream(flow.launchers)
+        at_work = {origin.launcher for user, origin in flow.uses("model") if user in needed}
         rivals = Counter(origin.launcher for source in sources for origin in served[source])
-        for source in sources:
+        for source in (each for each in sources if each[0] in needed):
             launcher = served[source][0].launcher if len(served[source]) == 1 else None
-            if launcher is None or rivals[launcher] > 1 or kind in flow.links[launcher]:
+            if launcher is None or launcher not in at_work or rivals[launcher] > 1 or kind in flow.links[launcher]:
                 continue
             if _scope(launcher) == _scope(source[0]) and source not in would_loop and source[0] not in behind_launchers:
                 shared[source] = launcher

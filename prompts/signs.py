@@ -19,7 +19,7 @@ class Signs:
     vae_is_shared: bool = False  # image models use it too
     file_names: str = "(?!)"  # a regular expression, searched without regard to case
     text_encoder_types: Sequence[str] = ()  # values of Load CLIP's `type` that no other model uses
-    text_encoder_loaders: Sequence[str] = ()  # classes of node
+    text_encoder_loaders: Sequence[str] = ()  # classes of ComfyUI's own nodes
     conditioning_nodes: Sequence[str] = ()  # the starts of their classes' names
     own_type_loaders: Sequence[str] = ()  # parts of the class names of loaders whose models are not ComfyUI's
     unsplit_nodes: Mapping[str, str] = field(default_factory=dict)  # by class: why sampling behind it is not split

@@ -3,28 +3,48 @@
 const GAP = 30;
 const SEARCH_STEP = 20;
 
-/** The node behind a prompt's id, which is a path through subgraph nodes such as "12:5". */
-export function nodeOf(root, id) {
-  const [first, ...rest] = id.split(":");
-  return rest.reduce((parent, part) => parent?.subgraph?.getNodeById(part), root.getNodeById(first));
+/**
+ * Every node with the subgraph nodes around it, and with its id in a prompt: a path through those, such as "12:5".
+ * One in a subgraph that is used twice comes twice.
+ */
+export function allNodes(graph, parents = []) {
+  return graph.nodes.flatMap((node) => {
+    const path = [...parents, node];
+    const id = path.map((each) => each.id).join(":");
+    return [{ id, node, parents }, ...(node.subgraph ? allNodes(node.subgraph, path) : [])];
+  });
 }
 
-/** Every node with its id in a prompt. One in a subgraph that is used twice comes twice. */
-export function allNodes(graph, prefix = "") {
-  return graph.nodes.flatMap((node) => {
-    const id = `${prefix}${node.id}`;
-    return [{ id, node }, ...(node.subgraph ? allNodes(node.subgraph, `${id}:`) : [])];
-  });
+/** Replace a setting's `old` value where it is held: in the node's widget, a Primitive node or a subgraph's widget. */
+export function replaceSetting({ node, parents }, name, old, value) {
+  const own = node.inputs.find((input) => input.name === name);
+  const outer = [...parents];
+  let [holder, input, widget] = [node, own, node.widgets.find((each) => each.name === name)];
+  widget.value = value;
+  while (input?.link != null) {
+    const link = holder.graph.getLink(input.link);
+    if (link.originIsIoNode) {
+      holder = outer.pop();
+      input = holder.inputs[link.origin_slot];
+      widget = holder.getWidgetFromSlot(input);
+    } else {
+      holder = holder.graph.getNodeById(link.origin_id);
+      [input, widget] = holder.subgraph ? [] : [holder.inputs?.[0], holder.widgets?.[0]];
+    }
+  }
+  // The value may be out of reach, as behind a Set and Get pair.
+  if (widget?.value === old) widget.value = value;
+  else if (widget?.value !== value) node.disconnectInput(node.inputs.indexOf(own));
 }
 
 export function linksFrom(node, slot) {
   return (node.outputs[slot].links ?? []).map((id) => node.graph.getLink(id)).filter(Boolean);
 }
 
-/** Send an output's `links` through `through`, whose input and output `throughSlot` carry it. Reroute points stay. */
-export function splice(source, slot, links, through, throughSlot) {
+/** Send an output's `links` through `through`, by its `socket` and its output `throughSlot`. Reroute points stay. */
+export function splice(source, slot, links, through, socket, throughSlot) {
   const { graph } = source;
-  source.connect(slot, through, throughSlot);
+  source.connect(slot, through, through.findInputSlot(socket));
   for (const link of links) {
     const { inputNode, subgraphOutput } = link.resolve(graph);
     if (subgraphOutput) subgraphOutput.connect(through.outputs[throughSlot], through, link.parentId);

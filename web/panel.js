@@ -2,26 +2,34 @@
 
 import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
-import { element } from "./dom.js";
+import { element, update } from "./dom.js";
+import { tell } from "./plan.js";
 import { poolView } from "./pool_view.js";
+import { runView } from "./run_view.js";
 import { joinTimelines } from "./timeline.js";
+
+const DISMISSED = "Splitreel.Dismissed"; // in the browser's storage: the times of errors
 
 export class Panel {
   #pools = null; // until the server has answered
   #problem = "";
   #acting = false;
   #shown = false;
-  #running = false; // a prompt with a launcher
-  #dismissed = new Set(); // the times of errors
+  #run = null; // the record of the latest prompt with our nodes
 
   constructor(addLauncher) {
     this.body = element("div", { class: "splitreel-body" });
+    this.body.addEventListener("click", ({ target: { dataset } }) => dataset.dismisses && this.#dismiss(dataset));
     this.free = button("Free memory", "Unload the workers' models. The next run loads them again.", () =>
       this.#act("free"),
     );
     this.stop = button("Stop workers", "End the worker processes. The next run starts new ones.", () =>
       this.#confirmStop(),
     );
+    this.measure = button("Measure again", "Forget the devices' kept speeds. The next run measures them.", async () => {
+      await this.#act("measure");
+      if (!this.#problem) tell("info", "The next run measures the devices again, so last bits may change.");
+    });
     this.root = element(
       "div",
       { class: "splitreel-panel" },
@@ -32,7 +40,7 @@ export class Panel {
         button("Add launcher", "Wire a launcher into this graph.", addLauncher),
       ),
       this.body,
-      element("footer", {}, this.free, this.stop),
+      element("footer", {}, this.free, this.stop, this.measure),
     );
     api.addEventListener("splitreel.status", ({ detail }) => this.#shown && this.#take(detail));
     api.addEventListener("reconnected", () => this.#shown && this.#ask("status"));
@@ -78,17 +86,21 @@ export class Panel {
   async #confirmStop() {
     await this.#ask("status"); // the last event may be half a second old
     const question = { title: "Stop the workers?", message: "The present run needs them, so it will fail." };
-    const atWork = this.#running || this.#pools?.some(({ state }) => state === "busy" || state === "starting");
+    const atWork = this.#isRunning || this.#pools?.some(({ state }) => state === "busy" || state === "starting");
     if (!atWork || (await app.extensionManager.dialog.confirm(question))) await this.#act("stop");
   }
 
-  #dismiss({ time }) {
-    this.#dismissed.add(time);
+  get #isRunning() {
+    return this.#run?.state === "running";
+  }
+
+  #dismiss({ dismisses: time }) {
+    localStorage.setItem(DISMISSED, [...dismissed().slice(-20), time].join(" "));
     this.#draw();
   }
 
-  #take({ pools, running }) {
-    this.#running = running;
+  #take({ pools, run }) {
+    this.#run = run;
     this.#pools = pools.map((pool) =>
       joinTimelines(
         pool,
@@ -100,7 +112,7 @@ export class Panel {
   }
 
   #fail(problem) {
-    this.#pools = null;
+    this.#pools = this.#run = null;
     this.#problem = problem;
     this.#draw();
   }
@@ -108,18 +120,24 @@ export class Panel {
   #draw() {
     // A pool that has stopped is of interest only if it was the last in use, or has an error to tell of.
     const pools = (this.#pools ?? [])
-      .map((pool) => (this.#dismissed.has(pool.last_error?.time) ? { ...pool, last_error: null } : pool))
+      .map((pool) => (dismissed().includes(String(pool.last_error?.time)) ? { ...pool, last_error: null } : pool))
       .filter((pool, index) => !index || pool.state !== "stopped" || pool.last_error);
-    if (this.#problem) this.body.replaceChildren(notice("No status", this.#problem));
-    else if (this.#pools?.length === 0) this.body.replaceChildren(notice("No workers yet", NO_WORKERS));
-    else this.body.replaceChildren(...pools.map((pool) => poolView(pool, () => this.#dismiss(pool.last_error))));
+    const views = pools.map(poolView);
+    if (this.#problem) views.push(notice("No status", this.#problem));
+    else if (this.#pools?.length === 0) views.push(notice("No workers yet", NO_WORKERS));
+    update(this.body, [element("div", {}, this.#run && runView(this.#run)), ...views]);
     this.free.disabled = this.#acting || !pools.some(({ state, models }) => state === "idle" && models);
-    this.stop.disabled = this.#acting || pools.every(({ state }) => state === "stopped");
+    this.measure.disabled = this.#acting || this.#isRunning;
+    this.stop.disabled = this.#acting || !(this.#isRunning || pools.some(({ state }) => state !== "stopped"));
   }
 }
 
 const NO_WORKERS =
   "They start when a graph with a Splitreel Launcher runs. To try them without a download, open the set-up check in Templates.";
+
+function dismissed() {
+  return localStorage.getItem(DISMISSED)?.split(" ") ?? [];
+}
 
 function notice(title, text) {
   const icon = element("i", { class: "pi pi-microchip", "aria-hidden": "true" });

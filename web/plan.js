@@ -2,6 +2,7 @@
 
 import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
+import { allNodes } from "./graphs.js";
 
 export const LAUNCHER = "SplitreelLauncher";
 
@@ -9,15 +10,15 @@ export const AUTO_SETTING = {
   id: "Splitreel.AutoLaunch",
   category: ["Splitreel", "Launcher", "Add launchers to every run"],
   name: "Add launchers to every run",
-  tooltip: "Each queued prompt gains launchers on all GPUs. The workflow itself stays as it is, and opens anywhere.",
+  tooltip: "A graph without launchers gains them as it is queued. The workflow stays as it is, and opens anywhere.",
   type: "boolean",
   defaultValue: false,
 };
 
 /** The answer of POST /splitreel/plan, or undefined once the user has been told why there is none. */
-export async function askPlan(prompt, fixed = []) {
+export async function askPlan(request) {
   try {
-    const response = await api.fetchApi("/splitreel/plan", { method: "POST", body: JSON.stringify({ prompt, fixed }) });
+    const response = await api.fetchApi("/splitreel/plan", { method: "POST", body: JSON.stringify(request) });
     if (response.ok) return await response.json();
     tell("error", `This graph cannot be planned. ${await response.text()}`);
   } catch (error) {
@@ -29,12 +30,16 @@ export async function askPlan(prompt, fixed = []) {
 export function launchQueuedPrompts() {
   const queuePrompt = api.queuePrompt;
   api.queuePrompt = async function (number, data, ...rest) {
-    const plan = app.extensionManager.setting.get(AUTO_SETTING.id) ? await askPlan(data.output) : undefined;
+    // A launcher of the user's own, even a bypassed one, says how they want this graph run.
+    const isWanted =
+      app.extensionManager.setting.get(AUTO_SETTING.id) &&
+      !allNodes(app.rootGraph).some(({ node }) => node.comfyClass === LAUNCHER);
+    const plan = isWanted ? await askPlan({ prompt: data.output, automatic: true }) : undefined;
     return queuePrompt.call(this, number, plan ? { ...data, output: plan.prompt } : data, ...rest);
   };
 }
 
-export function tell(severity, detail) {
+export function tell(severity, detail, { stays = false } = {}) {
   const life = severity === "success" || severity === "info" ? 6000 : 12000;
-  app.extensionManager.toast.add({ severity, summary: "Splitreel", detail, life });
+  app.extensionManager.toast.add({ severity, summary: "Splitreel", detail, life: stays ? undefined : life });
 }

@@ -3,16 +3,16 @@
 import { counted, element } from "./dom.js";
 import { TIMELINE_SECONDS, timelineEnd, timelineView, waitingShare } from "./timeline.js";
 
-const TOPIC_ORDER = ["layout", "weights", "kernel", "decode"];
+const TOPIC_ORDER = ["layout", "weights", "kernel", "text encoder", "encode", "decode"];
 
-export function poolView(pool, dismissError) {
+export function poolView(pool) {
   const size = pool.hosts.reduce((total, { workers }) => total + workers, 0);
   const title = element("h3", {}, counted(size, "worker"), " ", muted(pool.devices.replaceAll(",cuda:", ",")));
   return element(
     "section",
     { class: "splitreel-pool", "data-devices": pool.devices },
     row(title, state(pool.state)),
-    pool.last_error && errorView(pool.last_error, dismissError),
+    element("div", { class: "splitreel-host" }, pool.last_error && errorView(pool.last_error)),
     pool.hosts.map((host, index) => hostView(pool, host, index === 0)),
     pool.workers.length ? [legend(), factsView(pool)] : muted("The next run starts them again.", "p"),
   );
@@ -72,7 +72,7 @@ function factsView({ notes, link, bandwidth, host_bandwidth: hostBandwidth, mode
     hostBandwidth && `${bytes(hostBandwidth)}/s between hosts`,
   ].filter(Boolean);
   const facts = [...topics].map((topic) => [topic, notes[topic]]);
-  if (speeds.length) facts.push(["link", `${link} (${speeds.join(", ")}, measured at the start)`]);
+  if (speeds.length) facts.push(["link", `${link} (${speeds.join(", ")}, as measured)`]);
   facts.push(["models", models ? `${models} loaded` : "none loaded"]);
   return element(
     "dl",
@@ -90,9 +90,8 @@ function noteView(text) {
   return element("dd", {}, parts);
 }
 
-function errorView({ text, time }, dismiss) {
-  const button = element("button", { type: "button" }, "Dismiss");
-  button.addEventListener("click", dismiss);
+function errorView({ text, time }) {
+  const button = element("button", { type: "button", "data-dismisses": time }, "Dismiss");
   const when = new Date(time * 1000).toLocaleString([], { weekday: "short", hour: "numeric", minute: "2-digit" });
   return element(
     "div",
@@ -106,11 +105,11 @@ function state(name) {
   return element("span", { class: "splitreel-state", "data-state": name }, name);
 }
 
-function row(...children) {
+export function row(...children) {
   return element("div", { class: "splitreel-row" }, children);
 }
 
-function muted(text, tag = "span") {
+export function muted(text, tag = "span") {
   return element(tag, { class: "splitreel-muted" }, text);
 }
 

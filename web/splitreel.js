@@ -3,10 +3,11 @@
 import { app } from "../../scripts/app.js";
 import { addLauncher, ADD_LAUNCHER_LABEL } from "./add_launcher.js";
 import { element } from "./dom.js";
-import { showTemplateLegibly } from "./legible.js";
 import { Panel } from "./panel.js";
 import { AUTO_SETTING, LAUNCHER, launchQueuedPrompts } from "./plan.js";
-import { addSummary, listenForSummaries, restoreSummaries } from "./summary.js";
+import { followRuns } from "./runs.js";
+import { addSummary, showSummaries } from "./summary.js";
+import { showTemplateLegibly } from "./view.js";
 
 const ADD_LAUNCHER = "Splitreel.AddLauncher";
 
@@ -24,15 +25,12 @@ app.registerExtension({
     if (node.comfyClass === LAUNCHER || node.comfyClass === "SplitreelSetupCheck") addSummary(node);
   },
 
-  afterConfigureGraph() {
-    restoreSummaries();
-    showTemplateLegibly();
-  },
+  afterConfigureGraph: showTemplateLegibly,
 
   setup() {
     document.head.append(element("link", { rel: "stylesheet", href: new URL("splitreel.css", import.meta.url) }));
-    listenForSummaries();
     launchQueuedPrompts();
+    followRuns(showSummaries);
     const panel = new Panel(() => app.extensionManager.command.execute(ADD_LAUNCHER));
     (app.extensionManager.sidebarTab ?? app.extensionManager).registerSidebarTab({
       id: "splitreel",

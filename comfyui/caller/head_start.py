@@ -7,6 +7,8 @@ from typing import Any
 
 import comfy.model_management as mm
 
+from ...prompts.knowledge import LAUNCHER
+from ...prompts.reading import links_into, setting_of
 from ...workers.caller import ahead, executors
 from ...workers.caller.config import ParallelConfig
 from ..shared import installation
@@ -17,13 +19,12 @@ ADAPTER = "comfyui.worker.adapter:ComfyAdapter"
 
 def start_workers_of(prompt: dict[str, Any]) -> None:
     """Not when it is queued: an earlier prompt may then need every byte of the GPUs."""
-    links = [value for node in prompt.values() for value in node["inputs"].values() if isinstance(value, list)]
+    used = {link[0] for node in prompt.values() for link in links_into(node).values()}
     for node_id, node in prompt.items():
-        devices, model = node["inputs"].get("devices"), node["inputs"].get("model")
-        is_used = node["class_type"] == "SplitreelLauncher" and any(link[:1] == [node_id] for link in links)
-        if not (is_used and isinstance(devices, str)):
+        devices, model = setting_of(prompt, node_id, "devices"), node["inputs"].get("model")
+        if not (node["class_type"] == LAUNCHER and node_id in used and isinstance(devices, str)):
             continue
-        is_pipeline = isinstance(model, list) and prompt[model[0]]["class_type"] == "SplitreelLoadPipeline"
+        is_pipeline = isinstance(model, list) and prompt.get(model[0], {}).get("class_type") == "SplitreelLoadPipeline"
         libraries = RUNNER, {"adapter": ADAPTER, "source": {"comfyui": installation.describe()}}
         with contextlib.suppress(ValueError):  # the launcher says what is wrong with its devices
             executor = executors.executor_for(ParallelConfig(devices).device_set())

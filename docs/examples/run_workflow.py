@@ -64,12 +64,22 @@ def wait_for(server: str, prompt_id: str, seconds: float) -> dict[str, Any]:
         if time.monotonic() > deadline:
             sys.exit(f"The prompt {prompt_id} has not ended after {seconds:g} s. It is left in ComfyUI's queue.")
         time.sleep(0.5)
+    if run := history[prompt_id]["prompt"][3].get("splitreel_run"):
+        show(run)
     for event, details in history[prompt_id]["status"]["messages"]:
         if event == "execution_error":
             sys.exit(f"{details['node_type']} failed: {details['exception_message'].strip()}")
         if event == "execution_interrupted":
             sys.exit("The prompt was cancelled.")
     return history[prompt_id]["outputs"]
+
+
+def show(run: dict[str, Any]) -> None:
+    """Splitreel's record of the run."""
+    launchers = [report for report in run["nodes"].values() if report["source"]]
+    for line in dict.fromkeys(line for report in launchers for line in (*report["notices"], report["line"])):
+        print(line, file=sys.stderr)
+    print(f"Split: {'yes' if run['split'] else 'no'}. {run['times']}", file=sys.stderr)
 
 
 def fetch(request: str | Request) -> bytes:

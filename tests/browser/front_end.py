@@ -96,5 +96,6 @@ class FrontEnd:
             self._keep(f"{message.text} {message.location['url']}")
 
     def _keep(self, text):
-        if "splitreel" in text.lower():
+        # ComfyUI logs a refused prompt with its stack, which passes through our code.
+        if "splitreel" in text.lower() and not text.startswith("PromptExecutionError"):
             self.errors.append(text)

@@ -16,6 +16,11 @@ def fail(a):
     raise ValueError("a stock node fails after the decode")
 
 
+def after(a, seconds):
+    time.sleep(seconds)
+    return a
+
+
 def once(a, file):
     """`a`, as soon as the file exists."""
     from support.processes import wait_until  # workers import this module, and have no `support`

@@ -51,7 +51,7 @@ def without_launchers(prompt):
     for node in rest.values():
         for name, value in node["inputs"].items():
             if isinstance(value, list) and value[0] in launchers:
-                node["inputs"][name] = launchers[value[0]]["inputs"][("model", "vae")[value[1]]]
+                node["inputs"][name] = launchers[value[0]]["inputs"][("model", "vae", "clip")[value[1]]]
     return rest
 
 

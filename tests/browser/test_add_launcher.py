@@ -118,7 +118,12 @@ def check_wiring(prompt):
         assert any(node["class_type"] == LAUNCHER for node in origins)
         assert not any(map(is_ltx, origins))
     for launcher in nodes_of(prompt, LAUNCHER).values():
-        assert is_ltx(prompt[launcher["inputs"]["model"][0]]) and is_ltx(prompt[launcher["inputs"]["vae"][0]])
+        assert all(is_ltx(prompt[launcher["inputs"][name][0]]) for name in launcher["inputs"].keys() & {"model", "vae"})
+    conditionings = nodes_of(prompt, "LTXVConditioning").values()
+    for text in filter(
+        lambda node: "clip" in node["inputs"], (prompt[n["inputs"]["positive"][0]] for n in conditionings)
+    ):
+        assert origin(prompt, text, "clip")["class_type"] == LAUNCHER
     for node in prompt.values():
         if "audio_vae" in node["inputs"]:
             assert prompt[node["inputs"]["audio_vae"][0]]["class_type"] != LAUNCHER
@@ -140,7 +145,8 @@ def test_the_official_templates_are_found():
 @pytest.mark.parametrize("path", OFFICIAL, ids=lambda path: path.stem)
 def test_an_official_template_gains_the_same_launchers_in_all_three_ways_and_nothing_else(front_end, path, tmp_path):
     front_end.open(json.loads(path.read_bytes()))
-    stock = front_end.prompt()
+    stock, automatic = front_end.prompt(), queued_with_the_setting(front_end)
+    assert front_end.prompt() == stock
     assert add_launcher(front_end).startswith("Added")
     launched = front_end.prompt()
     check_wiring(launched)
@@ -151,8 +157,7 @@ def test_an_official_template_gains_the_same_launchers_in_all_three_ways_and_not
     (tmp_path / "stock.json").write_text(json.dumps(stock))
     assert main(["convert", str(tmp_path / "stock.json"), "--output", str(tmp_path / "converted.json")]) == 0
     assert wiring(json.loads((tmp_path / "converted.json").read_text())) == wiring(launched)
-    assert wiring(queued_with_the_setting(front_end)) == wiring(launched)
-    assert front_end.prompt() == stock
+    assert wiring(automatic) == wiring(launched)
 
 
 WAN_UNSPLIT = ("video_causal_forcing_i2v", "video_wan_animate2", "video_wan2_1_infinitetalk")
@@ -178,7 +183,7 @@ def test_an_official_wan_template_gains_a_launcher_for_each_model(front_end, pat
 )
 def test_an_official_h3_template_gains_one_launcher_in_all_three_ways(front_end, path, tmp_path):
     front_end.open(json.loads(path.read_bytes()))
-    stock, file = front_end.prompt(), tmp_path / "prompt.json"
+    stock, automatic, file = front_end.prompt(), queued_with_the_setting(front_end), tmp_path / "prompt.json"
     assert add_launcher(front_end).startswith("Added 1 launcher")
     launched = front_end.prompt()
     ((launcher_id, launcher),) = nodes_of(launched, LAUNCHER).items()
@@ -188,6 +193,7 @@ def test_an_official_h3_template_gains_one_launcher_in_all_three_ways(front_end,
     conditioning = launched[guider["inputs"]["conditioning"][0]]
     assert is_launched(launched, guider["inputs"]["model"])
     assert decode["inputs"]["vae"] == conditioning["inputs"]["vae"] == [launcher_id, 1]
+    assert conditioning["inputs"]["clip"] == [launcher_id, 2]
     assert "video" in launched[launcher["inputs"]["vae"][0]]["inputs"]["vae_name"]
     assert launched[sound["inputs"]["vae"][0]]["class_type"] == "VAELoader"
     assert without_launchers(launched) == stock
@@ -198,7 +204,7 @@ def test_an_official_h3_template_gains_one_launcher_in_all_three_ways(front_end,
         0,
         0,
     ]
-    assert wiring(json.loads(file.read_text())) == wiring(launched) == wiring(queued_with_the_setting(front_end))
+    assert wiring(json.loads(file.read_text())) == wiring(launched) == wiring(automatic)
 
 
 def is_launched(prompt, link):
@@ -257,7 +263,7 @@ def test_a_renamed_model_is_known_by_its_use_and_another_model_is_left_alone(fro
     launched = front_end.prompt()
     (launcher,) = nodes_of(launched, LAUNCHER).values()
     (expected,) = nodes_of(twin("LTX-2.5 two-stage image to video"), LAUNCHER).values()
-    assert launcher["inputs"] == expected["inputs"]
+    assert launcher["inputs"] | expected["inputs"] == launcher["inputs"]
     assert without_launchers(launched) == stock
 
 
@@ -271,7 +277,7 @@ def test_a_loader_in_a_nested_subgraph_feeds_samplers_outside_it(front_end):
     stock = front_end.prompt()
     add_launcher(front_end)
     launched = front_end.prompt()
-    assert [node_id.count(":") for node_id in nodes_of(launched, LAUNCHER)] == [2]
+    assert sorted(node_id.count(":") for node_id in nodes_of(launched, LAUNCHER)) == [0, 2]  # the first for the text
     check_wiring(launched)
     assert without_launchers(launched) == stock
 
@@ -296,18 +302,19 @@ def test_a_vae_in_another_subgraph_gets_a_launcher_of_its_own(front_end):
         "() => { app.rootGraph.convertToSubgraph(new Set(app.rootGraph.findNodesByType('VAELoader'))) }"
     )
     assert add_launcher(front_end).startswith("Added 2 launchers")
-    assert [finding.verdict for finding in check(front_end.prompt())] == ["launched"] * 2
+    assert {finding.verdict for finding in check(front_end.prompt())} == {"launched"}
 
 
 def test_a_launcher_that_is_bypassed_behind_a_lora_is_woken_and_a_friends_devices_are_reset(front_end):
     prompt = twin("LTX-2.5 text to video")
     (launcher,) = nodes_of(prompt, LAUNCHER).values()
+    rewire(prompt)
     prompt["90"] = {"class_type": "LoraLoaderModelOnly", "inputs": {"model": launcher["inputs"]["model"]}}
     launcher["inputs"]["model"] = ["90", 0]
     expected = open_prompt(front_end, prompt)
     front_end.set_widgets(LAUNCHER, devices="0,1,2,3,4,5,6,7")
     set_launcher_mode(front_end, 4)
-    assert "are now auto" in add_launcher(front_end)
+    assert "is now auto" in add_launcher(front_end)
     assert front_end.prompt() == expected
 
 

@@ -17,9 +17,9 @@ from support.comfy_server import PACK, PromptFailed
 pytestmark = pytest.mark.comfyui
 
 
-def start(server, devices, method, **arguments):
+def start(server, devices, method, nonce="", **arguments):
     arguments = json.dumps({"devices": devices, "method": method, **arguments})
-    inputs = {"function": "browser.in_server:work", "arguments": arguments}
+    inputs = {"function": "browser.in_server:work", "arguments": arguments, "nonce": str(nonce)}
     return server.queue({"1": {"class_type": "TestCall", "inputs": inputs}})
 
 
@@ -77,6 +77,18 @@ def test_the_buttons_free_memory_and_stop_the_workers(front_end, server, tmp_pat
     expect(view.locator(".splitreel-state")).to_have_text(["stopped"])
     expect(button(front_end, "Stop workers")).to_be_disabled()
     assert psutil.wait_procs(workers, timeout=10)[1] == []
+
+
+def test_the_speeds_are_measured_again_on_request(front_end, server, tmp_path):
+    def speeds_after_a_job():
+        server.wait(start(server, "cpu:2", "hold", until=str(tmp_path), nonce=server.fresh_seed()))
+        return server.pool("cpu:2")["bandwidth"]
+
+    kept = speeds_after_a_job()
+    assert speeds_after_a_job() == kept
+    button(front_end, "Measure again").click()
+    front_end.page.get_by_text("The next run measures the devices again").wait_for()
+    assert speeds_after_a_job() != kept
 
 
 @contextmanager

@@ -45,7 +45,7 @@ def sampling(server, before=None, **options):
 
 def test_a_failed_check_replaces_the_verdict_which_survives_a_switch_of_tabs(front_end, server):
     front_end.open(template(SETUP_CHECK), "check")
-    verdict = front_end.page.locator(".splitreel-summary")
+    verdict = front_end.page.locator(".splitreel-foot")
     front_end.set_widgets("SplitreelSetupCheck", devices="cpu:2")
     server.wait(run(front_end)[1])
     expect(verdict).to_contain_text("PASSED")

@@ -100,7 +100,6 @@ def text_encoder_leaves():
     from splitreel.comfyui.caller.model_proxy import launch_model
     from splitreel.workers.caller.app_hooks import current_hooks
     from splitreel.workers.caller.config import DeviceSet
-    from splitreel.workers.caller.executor import Executor
     from support.in_server import load_model
 
     calls, asked = importlib.import_module("stock.calls"), []
@@ -151,6 +150,5 @@ def summary_with_hidden_gpus():
         replaced(torch.cuda, "device_count", lambda: 1),
         replaced(nvml, "num_gpus", lambda: 2),
     ):
-        device_set = ParallelConfig("auto").device_set()
         prompt = {"1": {"class_type": "SplitreelLauncher", "inputs": {"devices": "auto"}}}
-        return summary._lines(prompt, {device_set: Executor(device_set).status() | {"is_barred": False}})["1"]
+        return summary.reports_on(prompt, {}, "done")["1"]["notices"][0]

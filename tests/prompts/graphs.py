@@ -8,6 +8,10 @@ def finish(graph, name="first"):
     graph.keep(graph.decode(graph.sample(graph.empty())[0]), name)
 
 
+def bypass_lora(graph):
+    return graph.LoraLoaderBypassModelOnly(model=graph.model, lora_name=file_name("lora"), strength_model=1.0)
+
+
 def plain():
     graph = LtxGraph("2.5", connect=False)
     finish(graph)

@@ -111,6 +111,31 @@ def test_a_chain_of_two_thousand_nodes_converts():
     assert len(rewire(graph.prompt).added) == 1
 
 
+def with_text(loader="CLIPLoader", before=None):
+    """Image to video, with a launcher that only the sampler and the decoder use."""
+    graph = Graph()
+    model, vae = graph.UNETLoader(unet_name="wan.safetensors"), graph.VAELoader(vae_name="wan_vae.safetensors")
+    text = graph.CLIPTextEncode(clip=getattr(graph, loader)(type="wan"))
+    start = graph.WanImageToVideo(positive=text, vae=vae, start_image=graph.LoadImage())
+    launcher = graph.SplitreelLauncher(model=before(graph, model, text) if before else model, vae=vae)
+    graph.VAEDecode(samples=graph.KSampler(model=launcher, positive=start, latent_image=start[2]), vae=launcher[1])
+    return graph.prompt, graph.prompt[text.id]["inputs"], graph.prompt[start.id]["inputs"], launcher
+
+
+def test_the_text_encoder_and_the_vaes_encoding_join_the_models_launcher():
+    prompt, text, start, launcher = with_text()
+    assert verdicts(prompt) == ["launched", "optional"] and not any(finding.is_fault for finding in check(prompt))
+    assert not rewire(prompt).added and verdicts(prompt) == ["launched"]
+    assert (text["clip"], start["vae"]) == (launcher[2], launcher[1])
+
+
+def test_a_text_encoder_that_workers_cannot_build_is_left_and_one_that_feeds_the_model_gets_its_own_launcher():
+    assert [splice.socket for splice in rewire(with_text("CLIPLoaderGGUF")[0]).splices] == ["vae"]
+    prompt, text, *_ = with_text(before=lambda graph, model, text: graph.WanVideoNAG(model=model, conditioning=text))
+    (added,) = rewire(prompt).added
+    assert text["clip"] == [added, 2] and verdicts(prompt) == ["launched"]
+
+
 def merged_loaders(count):
     graph = Graph()
     text, latent = graph.WanImageToVideo(), graph.EmptyLatentImage()

@@ -29,7 +29,7 @@ def video(model="mine.safetensors", vae="colours.safetensors", text_type=None):
 
 
 def launched(prompt, clues=None):
-    return {splice.socket for splice in rewire(prompt, clues=clues).splices} - {"clip"}
+    return {splice.socket for splice in rewire(prompt, clues=clues).splices if splice.socket != "clip"}
 
 
 @pytest.mark.parametrize(

@@ -29,7 +29,7 @@ class EncoderOrigin(TypedDict):
     files: list[FileRef]
     clip_type: str | None  # None for the encoder inside a checkpoint
     options: dict[str, Any]
-    dtypes: dict[str, torch.dtype]  # by weight name, as the caller holds them
+    dtypes: dict[str, torch.dtype]  # by weight name, to which the caller casts them: dynamic VRAM does so only on use
 
 
 def describe(patcher: Any) -> EncoderOrigin | None:
@@ -52,7 +52,11 @@ def describe(patcher: Any) -> EncoderOrigin | None:
         "files": [file_ref(path) for path in paths],
         "clip_type": clip_type,
         "options": options,
-        "dtypes": {name: weight.dtype for name, weight in patcher.model.named_parameters()},
+        "dtypes": {
+            f"{path}.{name}".lstrip("."): getattr(layer, f"{name}_comfy_model_dtype", weight.dtype)
+            for path, layer in patcher.model.named_modules()
+            for name, weight in layer.named_parameters(recurse=False)
+        },
     }
 
 

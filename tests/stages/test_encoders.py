@@ -15,7 +15,7 @@ LORA = "tiny-umt5-lora.safetensors"
 
 @pytest.fixture(scope="module", autouse=True)
 def files(comfy):
-    comfy.call("text.encoders:write")
+    comfy.call("stages.encoders:write")
 
 
 def plain(graph, clip):
@@ -44,21 +44,21 @@ def scheduled_hook(graph, clip):
 
 
 def object_patch(graph, clip):
-    return graph.make("text.encoders:halve_a_layer", clip)
+    return graph.make("stages.encoders:halve_a_layer", clip)
 
 
 def subclass(graph, clip):
-    return graph.make("text.encoders:as_subclass", clip)
+    return graph.make("stages.encoders:as_subclass", clip)
 
 
 def run(comfy, name, launcher, before=plain, after=plain, loader="load"):
     """The comparison, the number of calls that the workers got, and the notices."""
     graph, devices = Graph(), launcher["devices"]
-    clip = before(graph, graph.make(f"text.encoders:{loader}", name=name))
+    clip = before(graph, graph.make(f"stages.encoders:{loader}", name=name))
     launched = graph.SplitreelLauncher(clip=clip, **launcher)[2]
     text = f"{TEXT} {comfy.fresh_seed()}"
     a, b = (graph.CLIPTextEncode(clip=after(graph, each), text=text) for each in (launched, clip))
-    result = graph.TestCall(function="text.encoders:compare", arguments="{}", a=a, b=b)
+    result = graph.TestCall(function="stages.encoders:compare", arguments="{}", a=a, b=b)
     calls = comfy.pool(devices)["calls"]
     outputs = comfy.wait(prompt := comfy.queue(graph.prompt))
     return json.loads(outputs[result.id]["text"][0]), comfy.pool(devices)["calls"] - calls, comfy.notices(prompt)
@@ -71,11 +71,11 @@ def rigged(comfy):
 
     def prepare(devices, **rig):
         used.add(devices)
-        comfy.call("text.encoders:prepare", devices=devices, **rig)
+        comfy.call("stages.encoders:prepare", devices=devices, **rig)
 
     yield prepare
     for devices in used:
-        comfy.call("text.encoders:prepare", devices=devices)
+        comfy.call("stages.encoders:prepare", devices=devices)
 
 
 @pytest.mark.parametrize(
@@ -101,7 +101,7 @@ def test_unequal_workers_divide_the_tokens_and_spread_the_layers(comfy, rigged, 
     rigged("cpu:3", strict=True, copies=True, slowdowns=[1, 3, 1.5])
     result, calls, notices = run(comfy, name, {"devices": "cpu:3", "weights": "shard"}, after=lora)
     assert result["error"] <= 1e-4 and (calls, notices) == (1, [])
-    costs = comfy.call("text.encoders:last_call", devices="cpu:3")
+    costs = comfy.call("stages.encoders:last_call", devices="cpu:3")
     assert [cost["collectives"]["text"] for cost in costs] == [6 * 6] * 3  # q, k, v, attention, o, feed-forward
     assert all(cost["bytes_sent"]["weights"] for cost in costs)
     assert costs[0]["bytes_sent"]["text"] > costs[1]["bytes_sent"]["text"]
@@ -128,10 +128,10 @@ def test_an_encoder_that_workers_cannot_reproduce_runs_in_comfyui_and_says_so(co
 def test_a_prompt_enhancer_writes_stocks_words(comfy, rigged):
     rigged("cpu:2")
     graph = Graph()
-    clip = graph.make("text.encoders:load", name="gemma")
+    clip = graph.make("stages.encoders:load", name="gemma")
     launched = graph.SplitreelLauncher(clip=clip, devices="cpu:2", fallback="error")[2]
     a, b = (graph.TextGenerate(clip=each, prompt=TEXT, max_length=6, sampling_mode="off") for each in (launched, clip))
-    result = graph.TestCall(function="text.encoders:equal", arguments="{}", a=a, b=b)
+    result = graph.TestCall(function="stages.encoders:equal", arguments="{}", a=a, b=b)
     compared = json.loads(comfy.run(graph.prompt)[result.id]["text"][0])
     assert compared["error"] == 0 and compared["entries"] > 0
 
@@ -141,9 +141,35 @@ def test_a_launcher_that_runs_again_does_not_encode_the_same_text_again(comfy, r
     before = comfy.pool("cpu:2")["calls"]
     for layout, text in [("auto", "a fox"), ("ring", "a fox"), ("ulysses", "a hare")]:
         graph = Graph()
-        clip = graph.make("text.encoders:load", name="umt5")
+        clip = graph.make("stages.encoders:load", name="umt5")
         launched = graph.SplitreelLauncher(clip=clip, devices="cpu:2", layout=layout)[2]
         a, b = (graph.CLIPTextEncode(clip=each, text=text) for each in (launched, clip))
-        result = graph.TestCall(function="text.encoders:compare", arguments="{}", a=a, b=b)
+        result = graph.TestCall(function="stages.encoders:compare", arguments="{}", a=a, b=b)
         assert json.loads(comfy.run(graph.prompt)[result.id]["text"][0])["error"] <= 1e-4
     assert comfy.pool("cpu:2")["calls"] - before == 2
+
+
+def test_a_new_text_takes_the_card_with_room_and_moves_none_of_the_transformer(comfy):
+    """The first card has too little room for the encoder to work in."""
+    facts = comfy.call("stages.encoders:between_samplings", spare=[3 * 10**6, 30 * 10**6])
+    assert (facts["note"], facts["moved"]) == ("on worker 1, resident", [0, 0])
+    (first, second) = facts["uploads"]
+    assert first[0] == 0 < first[1] and second == [0, 0]
+
+
+@pytest.mark.parametrize(
+    "profile",
+    [
+        "2 x 4090, Windows",
+        *(
+            pytest.param(name, marks=pytest.mark.release)
+            for name in ("2 x 3090", "2 x 4090, Linux", "4090 + 3090, Windows", "4090 + 3090, Linux")
+        ),
+    ],
+)
+def test_at_released_size_a_second_prompt_pushes_out_only_what_cannot_stay(comfy, profile):
+    """The allocator raises if the encoder takes more than the card has."""
+    facts = comfy.call("stages.released_text:second_prompt", profile=profile)
+    print(facts)
+    assert facts["shapes"] == [[1, 1024, 4096 + 2048]] * 2 and "on worker 0, streamed" in facts["note"]
+    assert facts["misfit"] <= facts["pushed_out"] <= facts["misfit"] + 2 * facts["block"]

@@ -6,13 +6,16 @@ import comfy.sd
 import folder_paths
 import torch
 from safetensors.torch import load_file, save_file
+from stock import calls
 
 from splitreel.benchmarks import prompt_nodes, text_files
 from splitreel.comfyui.caller import clip_proxy
+from splitreel.comfyui.caller.model_proxy import launch_model
 from splitreel.parallel.weights.checkpoint import read_header
 from splitreel.workers.caller import executors
 from splitreel.workers.caller.config import ParallelConfig
 from support import rigs
+from support.in_server import difference, load_model
 
 FILES = {"umt5": ["umt5"], "umt5-fp8": ["umt5-fp8"], "gemma": ["gemma", "projection"]}
 
@@ -97,3 +100,22 @@ def prepare(devices, **rig):
 def last_call(devices):
     """Each worker's costs."""
     return executors.executor_for(ParallelConfig(devices).device_set()).recent_costs[-1]
+
+
+def between_samplings(spare):
+    """A text between two calls of a transformer, on cards that have so many `spare` bytes beside its weights."""
+    two = ParallelConfig("cpu:2", layout="ulysses")
+    with rigs.rigged(two, copies=True, upload_rate=1e9):
+        model, clip = launch_model(load_model("2.5"), two), load("umt5")
+        call, handle = calls.make_call(model.model.diffusion_model, "plain"), model.link.handle
+        calls.run(model, call)
+        capacity = [held + more for held, more in zip(handle.call("resident_bytes"), spare, strict=True)]
+        rigs.install(two, fresh=False, copies=True, upload_rate=1e9, capacity=capacity)
+        launched, facts = clip_proxy.launch_clip(clip, two), {"uploads": []}
+        for text in ("a fox", "a hare"):
+            error = difference(launched.encode(text), clip.encode(text))["absolute"]
+            assert error <= 1e-4
+            facts["uploads"].append([cost["uploaded_bytes"] for cost in launched.link.handle.costs])
+        calls.run(model, call)
+        moved = [cost["uploaded_bytes"] for cost in handle.costs]
+        return facts | {"note": handle.executor.notes["text encoder"], "moved": moved}

@@ -12,10 +12,11 @@ from typing import Any
 
 import comfy.ops
 import torch
-from comfy.text_encoders import llama, lt, t5
+from comfy.text_encoders import llama, lt, minimax, t5
 
 from ..comfyui.families.ltx.tiny import randomise
 from .ltx_files import Tensors, save, weights_of
+from .synthetic import write_checkpoint
 
 _FOLDER = Path(t5.__file__).parent
 _VOCABULARY = 32128  # that of the one SentencePiece model among ComfyUI's files
@@ -44,6 +45,28 @@ def write_gemma(path: Path, projection_path: Path, width: int, layers: int, outp
     _save(path, decoys | weights_of(randomise(model), "model."), "LTXV", {"_model_config": sizes})
     projection = lt.DualLinearProjection(width * (layers + 1), *outputs, operations=comfy.ops.manual_cast)
     save(projection_path, weights_of(randomise(projection), "text_embedding_projection."), {})
+
+
+def write_qwen(path: Path, width: int, layers: int) -> None:
+    """H3's. The released one has a `width` of 5120, and 50 layers.
+
+    No option sizes its vision tower. All but the first of that tower's blocks are holes, and pass their input on.
+    """
+    heads = max(width // 640, 1)
+    sizes = {"hidden_size": width, "intermediate_size": 5 * width, "num_hidden_layers": layers}
+    sizes |= {"num_attention_heads": min(8 * heads, width // 32), "num_key_value_heads": heads}
+    layout = minimax.MiniMaxQwen3VL(sizes, torch.bfloat16, "meta", comfy.ops.manual_cast).state_dict()
+    layout.setdefault("model.layers.49.self_attn.q_proj.weight", torch.zeros(1))
+    generator = torch.Generator().manual_seed(0)
+
+    def values(name: str, like: torch.Tensor) -> torch.Tensor | None:
+        if name.startswith("visual.blocks.") and not name.startswith("visual.blocks.0."):
+            return None
+        noise = torch.randn(like.shape, generator=generator)
+        return noise * like[0].numel() ** -0.5 if like.ndim > 1 else noise * 0.1 + name.endswith("weight")
+
+    config = {"type": "MINIMAX", "options": {"qwen3vl_32b_model_config": sizes}}
+    write_checkpoint(path, layout, values, {"config": json.dumps(config)})
 
 
 def _save(path: Path, weights: Tensors, clip_type: str, options: dict[str, Any]) -> None:

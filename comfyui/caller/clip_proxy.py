@@ -22,12 +22,14 @@ from ...parallel import memory
 from ...parallel.files import stamps_in
 from ...parallel.hooks import replaced
 from ...parallel.packet import NotPlainData, Packet, map_leaves, to_device
+from ...prompts.knowledge import stage_of
+from ...prompts.reading import links_into
 from ...workers.caller.config import ParallelConfig
 from ...workers.caller.errors import WorkerError
 from ...workers.caller.model_handle import ModelHandle
 from ..shared import text_encoders
 from ..shared.torch_settings import torch_settings
-from . import causes, loras
+from . import causes, loras, run_record
 from .culprits import Cause
 from .fallback import Fallback
 from .loaded_files import changed_files, stamps_when_loaded
@@ -52,7 +54,7 @@ def launch_clip(clip: Any, parallel_config: ParallelConfig, fallback: Fallback |
         return clip
     if found := list(_own_changes(clip)):  # they are bound to `clip` itself, and would not follow into a clone
         return _unsplit(clip, found, fallback)
-    launched = comfy.sd.CLIP.clone(clip)
+    launched = copy.copy(clip)
     launched.__class__, launched.link = LaunchedCLIP, EncoderLink(clip, parallel_config, fallback)
     if fallback.mode == "error" and (found := launched.link.causes(launched)):
         fallback.stop_if_asked(_WORK, found)
@@ -213,6 +215,7 @@ class _RemoteEncoder:
         arguments = {
             "tokens": tokens,
             "num_tokens": _count(tokens),
+            "num_texts": _texts_to_come(),
             "options": self._options,
             "uses_bf16": mm.should_use_bf16(patcher.load_device),
             "settings": torch_settings(),
@@ -221,6 +224,15 @@ class _RemoteEncoder:
         }
         output = next(each for each in self._handle.call("encode", arguments) if each is not None)
         return to_device(output, mm.intermediate_device())
+
+
+def _texts_to_come() -> int:
+    """The running prompt's text nodes that feed another node, and have no result yet."""
+    if (run := run_record.running()) is None:
+        return 1
+    used = {source for node in run.prompt.values() for source, _ in links_into(node).values()} & run.prompt.keys()
+    texts = [node_id for node_id in used if stage_of(run.prompt[node_id]) == "text encoder"]
+    return sum("clip" in run.prompt[each]["inputs"] and run.outputs.get_local(each) is None for each in texts)
 
 
 def _count(tokens: Any) -> int:

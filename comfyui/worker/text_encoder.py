@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from ..shared.text_encoders import EncoderOrigin
     from ..shared.weight_patches import SentLoras
 
-# So many texts in a row stream for about what it would cost to push a transformer out and bring it back.
+# So many texts stream for about what it would cost to load the encoder, and afterwards the transformer again.
 _TEXTS_STREAMED = 2
 _LEAST_GAIN = 1.1  # for which all cards are taken rather than one
 
@@ -41,7 +41,6 @@ class TextEncoder(ModelRunner):
         self._layers = TextLayers(self._patcher.model)
         self._manage(ctx, list(self._layers.ends.values()))
         self._lora_version: object = None
-        self._last_job = self._in_a_row = -1
 
     @property
     def held_bytes(self) -> int:
@@ -59,6 +58,7 @@ class TextEncoder(ModelRunner):
         ctx: WorkerContext,
         tokens: Any,
         num_tokens: int,
+        num_texts: int,
         options: list[dict[str, Any]],
         uses_bf16: bool,
         settings: dict[str, bool],
@@ -67,20 +67,21 @@ class TextEncoder(ModelRunner):
     ) -> Any:
         """The encoder's `encode_token_weights`, from the first rank that takes part.
 
-        `uses_bf16` is ComfyUI's answer for its own card, which an older card among the workers would not give.
+        `num_texts` are still to come in this prompt, with this one. `uses_bf16` is ComfyUI's answer for its own card,
+        which an older card among the workers would not give.
         """
         import comfy.model_management as mm
 
         self._use_loras(ctx, loras, lora_version)
-        self._in_a_row, self._last_job = self._in_a_row + 1 if ctx.number == self._last_job + 1 else 0, ctx.number
         working = self._layers.working_bytes(num_tokens, 2 if uses_bf16 else 4)
         ranks, sharded_bytes = self._choose_ranks(ctx, num_tokens, working)
         self._weights.shard(sharded_bytes)
         ctx.idle = ctx.group.rank not in ranks
         if ctx.idle:
             return None
+        may_stay = ctx.weights in ("auto", "replicate")
         needed = self._weights.budget(0).least + sharded_bytes // ctx.group.size
-        if self._in_a_row >= _TEXTS_STREAMED and ctx.weights in ("auto", "replicate"):
+        if num_texts > _TEXTS_STREAMED and may_stay:
             needed = self._whole_bytes
         ctx.make_room(max(needed - self.held_bytes, 0) + working)
         room = ctx.room(self.held_bytes) - working
@@ -91,7 +92,7 @@ class TextEncoder(ModelRunner):
             encoder.set_clip_options(each)
         apply_settings(settings)
         with ExitStack() as stack:
-            if room >= self._whole_bytes and ctx.weights in ("auto", "replicate"):
+            if room >= self._whole_bytes and may_stay:
                 stack.enter_context(self._weights.serving_on_demand(room))
             stack.enter_context(self._weights.running(ctx.check_cancelled))
             stack.enter_context(replaced(mm, "should_use_bf16", lambda *_, **__: uses_bf16))

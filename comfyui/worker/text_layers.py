@@ -112,5 +112,8 @@ def _output_width(module: nn.Module) -> int:
 
 def _cast_bytes(layer: Any, element_size: int) -> int:
     """Of the copy of its weight that a layer makes while it computes."""
-    wanted = 0 if getattr(layer, "weight", None) is None else layer.weight.numel() * element_size
-    return 0 if not wanted or num_bytes(layer.weight) == wanted else int(wanted)
+    weight = getattr(layer, "weight", None)
+    if weight is None or (weight.dtype.itemsize > 1 and not _is_linear(layer)):  # a table casts only the rows it gives
+        return 0
+    wanted: int = weight.numel() * element_size
+    return 0 if num_bytes(weight) == wanted else wanted

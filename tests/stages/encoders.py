@@ -3,21 +3,24 @@
 from pathlib import Path
 
 import comfy.sd
+import comfy.sd1_clip
 import folder_paths
 import torch
 from safetensors.torch import load_file, save_file
 from stock import calls
 
-from splitreel.benchmarks import prompt_nodes, text_files
+from splitreel.benchmarks import ltx_files, prompt_nodes, text_files
 from splitreel.comfyui.caller import clip_proxy
 from splitreel.comfyui.caller.model_proxy import launch_model
+from splitreel.comfyui.families.ltx.tiny import randomise
 from splitreel.parallel.weights.checkpoint import read_header
 from splitreel.workers.caller import executors
 from splitreel.workers.caller.config import ParallelConfig
 from support import rigs
-from support.in_server import difference, load_model
+from support.in_server import difference, load_model, noise_image
 
 FILES = {"umt5": ["umt5"], "umt5-fp8": ["umt5-fp8"], "gemma": ["gemma", "projection"]}
+_held = []
 
 
 def _path(name, folder="text_encoders"):
@@ -41,6 +44,27 @@ def write():
         weights[f"{layer}.scale_weight"] = scale
     weights["scaled_fp8"] = torch.zeros(0, dtype=torch.float8_e4m3fn)
     save_file(weights, _path("umt5-fp8"), read_header(_path("umt5")).metadata)
+
+
+def write_clip_l():
+    """At its released size, which Load CLIP needs, and an embedding for it."""
+    encoder = randomise(comfy.sd1_clip.SDClipModel(dtype=torch.float32).transformer)
+    save_file(encoder.state_dict(), _path("clip-l"))
+    ltx_files.save(_path("style", "embeddings"), {"emb_params": torch.randn(2, 768)}, {})
+
+
+def with_an_image():
+    """H3's encoder on three workers that spread its layers. How far that is from stock, and another image is."""
+    text_files.write_qwen(_path("qwen"), 64, 3)
+    clip, three = prompt_nodes.load_clip([str(_path("qwen"))]), ParallelConfig("cpu:3", weights="shard")
+    image = noise_image(1)
+    with rigs.rigged(three, strict=True):
+        launched = clip_proxy.launch_clip(clip, three)
+        ours, theirs, other = (
+            each.encode_from_tokens_scheduled(each.tokenize("a fox", images=[picture]))
+            for each, picture in ((launched, image), (clip, image), (clip, 1 - image))
+        )
+        return [compare(ours, theirs)["error"], compare(other, theirs)["error"], len(launched.link.handle.costs)]
 
 
 def load(name):
@@ -119,3 +143,16 @@ def between_samplings(spare):
         calls.run(model, call)
         moved = [cost["uploaded_bytes"] for cost in handle.costs]
         return facts | {"note": handle.executor.notes["text encoder"], "moved": moved}
+
+
+def hold_transformer():
+    """The bytes that it then holds of each card."""
+    two = ParallelConfig("cpu:2", layout="ulysses")
+    rigs.install(two, copies=True, upload_rate=1e9)
+    _held.append(model := launch_model(load_model("2.5"), two))
+    calls.run(model, calls.make_call(model.model.diffusion_model, "plain"))
+    return model.link.handle.call("resident_bytes")
+
+
+def let_go_of_transformer():
+    return _held.pop().link.handle.call("resident_bytes")

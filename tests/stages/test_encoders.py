@@ -125,6 +125,39 @@ def test_an_encoder_that_workers_cannot_reproduce_runs_in_comfyui_and_says_so(co
         run(comfy, "umt5", {"devices": "cpu:2", "fallback": "error"}, **options)
 
 
+@pytest.mark.release
+def test_images_reach_a_vision_encoder(comfy):
+    error, effect_of_the_image, workers = comfy.call("stages.encoders:with_an_image")
+    assert error <= 1e-4 < effect_of_the_image / 100 and workers == 3
+
+
+@pytest.mark.release
+def test_load_clip_with_an_embedding_and_a_pooled_output(comfy, rigged):
+    comfy.call("stages.encoders:write_clip_l")
+    rigged("cpu:2", copies=True)
+    graph, calls = Graph(), comfy.pool("cpu:2")["calls"]
+    clip = graph.CLIPLoader(clip_name="tiny-clip-l.safetensors", type="stable_diffusion")
+    launched = graph.SplitreelLauncher(clip=clip, devices="cpu:2", weights="stream", fallback="error")[2]
+    a, b = (graph.CLIPTextEncode(clip=each, text=f"{TEXT} embedding:tiny-style") for each in (launched, clip))
+    result = graph.TestCall(function="stages.encoders:compare", arguments="{}", a=a, b=b)
+    assert json.loads(comfy.run(graph.prompt)[result.id]["text"][0])["error"] <= 1e-4
+    assert comfy.pool("cpu:2")["calls"] == calls + 1
+
+
+@pytest.mark.parametrize(("texts", "stays"), [(2, True), (3, False)])
+def test_the_transformer_makes_way_only_for_more_texts_than_are_worth_streaming(comfy, rigged, texts, stays):
+    """The encoder has room to work and to stream, but not to stay."""
+    held = comfy.call("stages.encoders:hold_transformer")
+    rigged("cpu:2", copies=True, upload_rate=1e9, capacity=[each + 6 * 10**6 for each in held])
+    graph, seed = Graph(), comfy.fresh_seed()
+    clip = graph.SplitreelLauncher(clip=graph.make("stages.encoders:load", name="umt5"), devices="cpu:2")[2]
+    graph.CLIPTextEncode(clip=clip, text="left unconnected")
+    for number in range(texts):
+        graph.keep(graph.CLIPTextEncode(clip=clip, text=f"{seed} {number}"), "text")
+    comfy.run(graph.prompt)
+    assert (comfy.call("stages.encoders:let_go_of_transformer") == held) == stays
+
+
 def test_a_prompt_enhancer_writes_stocks_words(comfy, rigged):
     rigged("cpu:2")
     graph = Graph()

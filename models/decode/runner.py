@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 from typing import Any, TypedDict
 
 import torch
@@ -13,12 +13,12 @@ from torch import nn
 
 from ...parallel import memory
 from ...parallel.decode.frames import Address, open_frames
-from ...parallel.decode.halo import DoesNotFit, HaloExchange
+from ...parallel.decode.halo import DoesNotFit, HaloExchange, Step
 from ...parallel.decode.layers import Layers
 from ...parallel.decode.noise import given_noise
 from ...parallel.decode.shares import Shares
 from ...parallel.hooks import before_each
-from ...parallel.packet import to_device
+from ...parallel.packet import map_leaves, to_device
 from ...parallel.weights.inventory import ModelWeights
 from ...parallel.weights.manager import WeightManager
 from ...workers.worker.context import ModelRunner, WorkerContext
@@ -62,6 +62,8 @@ class Shard:
 
 DecodeShard = Callable[[Shard], torch.Tensor]  # returns [..., H, W] with the halo, or IN_PLACE if it has filled `place`
 IN_PLACE = torch.empty(0, device="cpu")
+Scripts = Callable[[str], list[Step]]  # by a tile's description; empty until such a tile has been decoded
+_SCRIPTS_KEPT = 32
 
 
 class DecoderRunner(ModelRunner, ABC):
@@ -76,6 +78,7 @@ class DecoderRunner(ModelRunner, ABC):
         self.decoder: Any = decoder.eval().requires_grad_(False)
         weights = ModelWeights(decoder, dtype_of=lambda _, stored: dtype if stored.is_floating_point() else None)
         self.weights = WeightManager(ctx.group, weights)
+        self._scripts: Scripts = lru_cache(_SCRIPTS_KEPT)(lambda _: [])
 
     @property
     def held_bytes(self) -> int:
@@ -102,12 +105,12 @@ class DecoderRunner(ModelRunner, ABC):
         ctx.make_room(self.missing_bytes + plan["working"])
         self.weights.place(ctx.room(self.held_bytes))
         try:
-            _serve(ctx, plan, *self.prepare(ctx, plan, arguments))
+            _serve(ctx, plan, self._scripts, *self.prepare(ctx, plan, arguments))
         except DoesNotFit:
             _report_no_room(ctx)
 
 
-def _serve(ctx: WorkerContext, plan: RankPlan, layers: Layers, decode_shard: DecodeShard) -> None:
+def _serve(ctx: WorkerContext, plan: RankPlan, scripts: Scripts, layers: Layers, decode_shard: DecodeShard) -> None:
     shards, rank = plan["shards"], ctx.group.rank
     all_shares = [Shares(layers.levels, shard["size"], shard["grid"], shard["speeds"]) for shard in shards]
 
@@ -122,6 +125,13 @@ def _serve(ctx: WorkerContext, plan: RankPlan, layers: Layers, decode_shard: Dec
         with given_noise([plan["noise"][key] for key in noise], ctx.device):
             return decode_shard(shard)
 
+    def in_step(run: Callable[[], torch.Tensor], sent: ShardPlan, shares: Shares) -> torch.Tensor | None:
+        sizes = map_leaves(sent | {"noise": [], "frames": None}, lambda leaf: getattr(leaf, "shape", leaf))
+        script, halos = scripts(repr(sizes)), HaloExchange(ctx.group, ctx.check_cancelled, layers, shares)
+        output = halos.run(run, script, partial(_report_no_room, ctx))
+        script[:] = halos.steps
+        return output
+
     def compute(index: int, number: int) -> torch.Tensor:
         """What goes to the caller of share `index` of a tile."""
         sent, shares = shards[number], all_shares[number]
@@ -130,7 +140,7 @@ def _serve(ctx: WorkerContext, plan: RankPlan, layers: Layers, decode_shard: Dec
         run = partial(
             run_shard, Shard(sent["volume"], sent["options"], shares, index, ctx.device, place), sent["noise"]
         )
-        output = HaloExchange(ctx.group, ctx.check_cancelled, layers, shares).run(run) if plan["shared"] else run()
+        output = in_step(run, sent, shares) if plan["shared"] else run()
         if output is None or place is None or output is IN_PLACE:
             return IN_PLACE if output is None else output
         place.copy_(output)

@@ -3,15 +3,20 @@
 Each rank runs the unchanged decoder on the box that it holds: its own share and a halo. A window leaves wrong
 values in the halo, because it cannot see past it. So just before each window, the halo is overwritten in place
 with the neighbours' values. The share itself never sees a wrong value, and equals that part of the untiled result.
+
+A rank that runs out of memory must not leave the others waiting. The first time that a size is decoded, a roll call
+before each exchange sees to that, and the ranks note the exchanges in a script. With a script there are no such roll
+calls, so no host waits for its device: a rank that has run out plays the rest of its part with zeros.
 """
 
 from __future__ import annotations
 
 import traceback
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -29,6 +34,21 @@ class DoesNotFit(RuntimeError):
     """A worker ran out of memory in a decode. The pool and its weights are unharmed."""
 
 
+class Step(NamedTuple):
+    """One exchange."""
+
+    level: int
+    depth: int  # values at each position: frames times channels
+    dtype: torch.dtype
+    is_gather: bool = False  # of the whole picture, and not only of halos
+
+
+class _Routes(NamedTuple):
+    held: Box
+    wanted: dict[int, Box]  # by peer
+    offered: dict[int, Box]
+
+
 class HaloExchange:
     """Every rank of the group must make the same calls, also those that `shares` leaves out."""
 
@@ -37,20 +57,29 @@ class HaloExchange:
         self._layers, self._shares = layers, shares
         self._rank = group.rank
         self._exchanging = False
-        self._deepest_level = 0
+        self._routes: dict[tuple[int, bool], _Routes] = {}
+        self._ahead: deque[Step] = deque()  # what is left of the script
+        self.steps: list[Step] = []  # so far
 
-    def run(self, decode: Callable[[], torch.Tensor]) -> torch.Tensor | None:
+    def run(
+        self,
+        decode: Callable[[], torch.Tensor],
+        script: Sequence[Step] = (),
+        on_no_room: Callable[[], None] = lambda: None,
+    ) -> torch.Tensor | None:
         """This rank's share of `decode()`, which takes its held box to [..., H, W]. None if it has no share.
 
-        A `decode` that has put its share in place itself returns an empty tensor.
-
-        If any rank runs out of memory, all raise DoesNotFit.
+        A `decode` that has put its share in place itself returns an empty tensor. `script` is the `steps` of an earlier
+        run of this size. If any rank runs out of memory, it calls `on_no_room`, and all raise DoesNotFit.
         """
         if self._rank >= self._shares.count:
             while self._roll_call(_IDLE) != _DONE:
                 pass
             return None
-        with self._all_or_none(), self._hooked():
+        # A rank without a share has no script, and only roll calls keep it at the others' checkpoints.
+        if self._shares.count == self._group.size and all(has for (has,) in self._group.share_numbers(len(script))):
+            self._ahead.extend(script)
+        with self._all_or_none(on_no_room), self._hooked():
             output = decode()
         self._roll_call(_DONE)
         return self._shares.without_border(self._rank, output) if output.numel() else output
@@ -69,7 +98,7 @@ class HaloExchange:
             whole = torch.empty(tuple(shape), dtype=dtype, device=group.device)
             places = {rank: shares.owned_part(rank, whole) for rank in range(shares.count)}
             sends = {} if share is None else dict.fromkeys(range(group.size), share.contiguous())
-            self._fill(places, sends, 0, "decode_gather")
+            self._fill(places, sends, Step(0, 0, dtype, is_gather=True))
         return whole
 
     @contextmanager
@@ -86,39 +115,42 @@ class HaloExchange:
 
     def _widen(self, level: int, module: nn.Module, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
         volume, shares, dims = arguments[0], self._shares, self._layers.dims
-        held, shape = shares.held(self._rank, level), list(volume.shape)
+        (held, wanted, offered), shape = self._routes_of(level, is_gather=True), list(volume.shape)
         self._check(module, volume, held)
         shape[dims[0]], shape[dims[1]] = shares.whole(level).shape
-        whole, own = volume.new_empty(shape), shares.owned(self._rank, level).cut(volume, held, dims).contiguous()
-        places = {rank: shares.owned(rank, level).cut(whole, None, dims) for rank in range(shares.count)}
-        places.pop(self._rank).copy_(own)
-        self._fill(places, dict.fromkeys(places, own), volume.numel() // held.area, "decode_gather")
+        whole, owned = volume.new_empty(shape), shares.owned(self._rank, level)
+        own = owned.cut(volume, held, dims).contiguous()
+        owned.cut(whole, None, dims).copy_(own)
+        places = {peer: box.cut(whole, None, dims) for peer, box in wanted.items()}
+        self._fill(places, dict.fromkeys(offered, own), Step(level, volume.numel() // held.area, volume.dtype, True))
         return whole, *arguments[1:]
 
     def _narrow(self, level: int, _module: nn.Module, _arguments: Any, whole: torch.Tensor) -> torch.Tensor:
         return self._shares.held(self._rank, level).cut(whole, None, self._layers.dims).contiguous()
 
     def _refresh(self, level: int, module: nn.Module, arguments: tuple[Any, ...]) -> None:
-        volume, shares, dims = arguments[0], self._shares, self._layers.dims
-        held, owned = shares.held(self._rank, level), shares.owned(self._rank, level)
+        volume, dims = arguments[0], self._layers.dims
+        held, wanted, offered = self._routes_of(level, is_gather=False)
         self._check(module, volume, held)
-        peers = [rank for rank in range(shares.count) if rank != self._rank]
-        # A halo may be wider than a neighbour's share, and has corners, so any rank may own a part of it.
-        wanted = {peer: box for peer in peers if (box := held & shares.owned(peer, level)).area}
-        offered = {peer: box for peer in peers if (box := owned & shares.held(peer, level)).area}
         places = {peer: box.cut(volume, held, dims) for peer, box in wanted.items()}
         sends = {peer: box.cut(volume, held, dims).contiguous() for peer, box in offered.items()}
-        self._fill(places, sends, volume.numel() // held.area, "decode_border")
+        self._fill(places, sends, Step(level, volume.numel() // held.area, volume.dtype))
+
+    def _routes_of(self, level: int, is_gather: bool) -> _Routes:
+        """A halo may be wider than a neighbour's share, and has corners, so any rank may own a part of it."""
+        if (level, is_gather) not in self._routes:
+            shares, rank = self._shares, self._rank
+            needs = [shares.whole(level) if is_gather else shares.held(each, level) for each in range(shares.count)]
+            peers = [each for each in range(shares.count) if each != rank]
+            wanted = {peer: box for peer in peers if (box := needs[rank] & shares.owned(peer, level)).area}
+            offered = {peer: box for peer in peers if (box := needs[peer] & shares.owned(rank, level)).area}
+            self._routes[level, is_gather] = _Routes(shares.held(rank, level), wanted, offered)
+        return self._routes[level, is_gather]
 
     def _refit(self, level: int, module: nn.Module, _arguments: Any, volume: torch.Tensor | None) -> Any:
         """A resampler scales the halo with the share. Give it the width that the next level needs."""
         if volume is None:  # a decoder that streams through time may have no frame ready yet
             return None
-        # The holes that the last level left in the heap are too small for this one's tensors. A decoder that streams
-        # through time comes back and fills them again, so a second trim would only cost page faults.
-        if volume.is_cpu and level > self._deepest_level:
-            self._deepest_level = level
-            memory.trim_heap()
         before, after = (self._shares.levels[index].scale for index in (level - 1, level))
         has = self._shares.held(self._rank, level - 1).scaled(after[0] / before[0], after[1] / before[1])
         needs, dims = self._shares.held(self._rank, level), self._layers.dims
@@ -131,15 +163,31 @@ class HaloExchange:
         (has & needs).cut(wider, needs, dims).copy_((has & needs).cut(volume, has, dims))
         return wider
 
-    def _fill(self, places: dict[int, torch.Tensor], sends: dict[int, torch.Tensor], depth: int, name: str) -> None:
-        # Allocate before the roll call: after it, this rank has promised to take part.
+    def _fill(self, places: dict[int, torch.Tensor], sends: dict[int, torch.Tensor], step: Step) -> None:
+        # Allocate first: from the checkpoint on, this rank has promised to take part.
         recvs = {peer: place.new_empty(place.shape) for peer, place in places.items()}
         self._exchanging = True
-        self._roll_call(depth)
-        self._group.exchange(sends, recvs, name).wait()
+        if self._ahead and self._ahead.popleft() == step:
+            self._check_cancelled()
+        else:
+            self._ahead.clear()
+            self._roll_call(step.depth)
+        self._group.exchange(sends, recvs, "decode_gather" if step.is_gather else "decode_border").wait()
         self._exchanging = False
+        self.steps.append(step)
         for peer, place in places.items():
             place.copy_(recvs[peer])
+
+    def _play_out(self) -> None:
+        """Make the script's remaining exchanges, with zeros."""
+        while self._ahead:
+            step = self._ahead[0]
+            _, wanted, offered = self._routes_of(step.level, step.is_gather)
+            zeros = partial(torch.zeros, step.depth, dtype=step.dtype, device=self._group.device)
+            places, sends = (
+                {peer: zeros().repeat(box.area) for peer, box in each.items()} for each in (wanted, offered)
+            )
+            self._fill(places, sends, step)
 
     def _roll_call(self, state: int) -> int:
         """Agree on the next step, so that a rank without memory stops the others instead of leaving them waiting."""
@@ -152,7 +200,7 @@ class HaloExchange:
         return states.pop()
 
     @contextmanager
-    def _all_or_none(self) -> Iterator[None]:
+    def _all_or_none(self, on_no_room: Callable[[], None] = lambda: None) -> Iterator[None]:
         try:
             yield
         except Exception as error:
@@ -160,6 +208,8 @@ class HaloExchange:
                 raise
             # The roll call itself needs a little memory, and the frames of this error still hold the activations.
             traceback.clear_frames(error.__traceback__)
+            on_no_room()
+            self._play_out()
             self._roll_call(_OUT_OF_MEMORY)
 
     def _check(self, module: nn.Module, volume: torch.Tensor, box: Box) -> None:

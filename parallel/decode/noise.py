@@ -21,11 +21,21 @@ _ADVICE = "Its code has changed: update Splitreel, or decode without the launche
 @contextmanager
 def given_noise(noise: Sequence[torch.Tensor], device: torch.device) -> Iterator[None]:
     """Answer each `torch.randn` and `torch.randn_like` with the next of `noise`; all of it must be asked for."""
+    if not noise:  # Watching every call of torch slows a decoder of small layers.
+        before = _generator_state(device)
+        yield
+        if not torch.equal(before, _generator_state(device)):
+            raise RuntimeError(f"The decoder drew noise where none was expected. {_ADVICE}")
+        return
     waiting = deque(noise)
     with _Replay(waiting, device):
         yield
     if waiting:
         raise RuntimeError(f"The decoder left {len(waiting)} of {len(noise)} noise tensors unused. {_ADVICE}")
+
+
+def _generator_state(device: torch.device) -> torch.Tensor:
+    return torch.cuda.get_rng_state(device) if device.type == "cuda" else torch.get_rng_state()
 
 
 class _Replay(TorchFunctionMode):

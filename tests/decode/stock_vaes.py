@@ -157,6 +157,20 @@ def fall_back(name, shape, limit):
     return difference(video, expected) | facts
 
 
+def repeated(name, shape, count, short):
+    """Decodes one size: twice, then with the ranks in `short` out of memory, then again. Streams through time."""
+    vae, samples, facts = load(name), latent(shape), []
+    proxy = launched(vae, count, chunk_bytes=30_001)
+    proxy.fallback = Fallback("unsplit")
+    expected = decode(vae, samples)[0]
+    for ranks in [], [], short, []:
+        proxy.handle.call("run_short", {"ranks": ranks})
+        error = difference(decode(proxy, samples)[0], expected)["absolute"]
+        counts = proxy.handle.costs[0]["collectives"]
+        facts.append([error, counts.get("decode_border", 0), counts.get("numbers", 0), proxy.handle.executor.starts])
+    return facts
+
+
 def planned_blends():
     """For fall-back plans: (tiles planned, tiles that stock makes, worst error) with a decoder that has no window."""
 

@@ -13,14 +13,20 @@ class Strained(Decoder):
 
     def __init__(self, ctx, source):
         super().__init__(ctx, source)
-        self._source = source
+        self._source, self._short = source, ()
 
         def strain(module, arguments):
             time.sleep(0.05 * (ctx.group.rank == source.get("slow_rank")))
-            if ctx.group.rank == 1 and arguments[0].numel() > source.get("limit", 2**60):
+            if ctx.group.rank in self._short or (
+                ctx.group.rank == 1 and arguments[0].numel() > source.get("limit", 2**60)
+            ):
                 torch.empty(2**60, dtype=torch.uint8)
 
         getattr(self.model, self.part).conv_out.register_forward_pre_hook(strain)
+
+    def run_short(self, ctx, ranks):
+        """From now on these ranks run out of memory, at any size."""
+        self._short = ranks
 
     def decode(self, ctx, plan):
         for shard in plan["shards"] if self._source.get("chunk_bytes") else ():

@@ -52,6 +52,11 @@ def test_an_encode_is_seamless_at_odd_sizes(same, name, cell):
     assert [note.split(",")[0] for note in notes] == ["whole", "seamless", "seamless", "seamless"]
 
 
+@pytest.mark.parametrize("name", ["video", "2.3"])
+def test_unequal_shares_stay_in_step_when_the_encoder_streams_through_time(same, name):
+    assert same(name, "encode", [17, 64, 160], [3], chunk_bytes=20_000)[0].startswith("seamless")
+
+
 def test_a_batch_of_videos_is_dealt_out(same):
     assert same("2.3", "encode", [2, 17, 64, 160], [3], chunk_bytes=20_000) == ["2 tiles on 2 workers of 3"]
 

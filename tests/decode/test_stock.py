@@ -74,6 +74,15 @@ def test_unequal_shares_stay_in_step_when_the_decoder_streams_through_time(call,
     assert chunked["absolute"] <= 1e-4
 
 
+@pytest.mark.parametrize(("count", "short"), [(2, [1]), (3, [0, 1])])
+def test_a_known_size_needs_no_roll_call_per_halo_and_still_survives_a_lack_of_memory(call, count, short):
+    errors, halos, roll_calls, starts = zip(
+        *call("repeated", name="2.3", shape=[1, 3, 2, 5], count=count, short=short), strict=True
+    )
+    assert max(errors) <= 1e-4 and errors[2] == 0 and len(set(starts)) == 1
+    assert halos[0] == halos[1] == halos[3] > 20 and roll_calls[1] == roll_calls[3] == 2
+
+
 def test_a_norm_over_the_whole_picture_is_not_split(same):
     assert same("group-norm", [1, 1, 2, 2], [2]) == ["whole, on one worker of 2"]
 

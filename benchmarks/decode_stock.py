@@ -76,10 +76,10 @@ class _FamilyJob:
 
 _FAMILY_JOBS = (
     _FamilyJob("H3", "decode", (448, 256, 39), (864, 480, 124)),
-    _FamilyJob("Wan", "decode", (416, 240, 17), (832, 480, 81)),
+    _FamilyJob("Wan", "decode", (416, 240, 9), (832, 480, 81)),
     _FamilyJob("LTX", "decode", (352, 160, 25), (640, 352, 25)),
     _FamilyJob("H3", "encode", (448, 128, 17), (864, 480, 124)),
-    _FamilyJob("Wan", "encode", (416, 240, 17), (832, 480, 81)),
+    _FamilyJob("Wan", "encode", (416, 240, 9), (832, 480, 81)),
     _FamilyJob("LTX", "encode", (768, 512, 25), (768, 512, 121)),
 )
 

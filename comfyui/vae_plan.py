@@ -6,6 +6,7 @@ import copy
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Generic, TypeVar
 
 import torch
@@ -32,8 +33,12 @@ class Coder(ABC, Generic[Model]):
     def __init__(self, model: Model) -> None:
         self.model = model
 
-    @abstractmethod
+    @cached_property
     def layers(self) -> Layers:
+        return self.read_layers()
+
+    @abstractmethod
+    def read_layers(self) -> Layers:
         """Where the modules look sideways."""
 
     @abstractmethod

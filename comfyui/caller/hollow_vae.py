@@ -92,7 +92,7 @@ class Remote:
         pixel_values = vae.output_channels * vae.spacial_compression_decode() ** 2
         footprint = Footprint(working_bytes, pixel_values, vae.vae_dtype.itemsize)
         progress = comfy.utils.ProgressBar(len(tiles)).update_absolute if len(tiles) > 1 else no_progress
-        job = Decode(self.coder.layers(), tiles, footprint, blend, progress=progress, topic=self.work)
+        job = Decode(self.coder.layers, tiles, footprint, blend, progress=progress, topic=self.work)
         return decode(self.handle, job)
 
 

@@ -21,7 +21,7 @@ from ...parallel.decode.halo import DoesNotFit
 from ...workers.caller.config import ParallelConfig
 from ...workers.caller.model_handle import ModelHandle
 from ..shared import installation
-from ..vae_plan import Coder, plan_of
+from ..vae_plan import Coder, VaePlan, plan_of
 from .causes import STOCK_PACKAGES, in_changes
 from .culprits import Cause
 from .fallback import Fallback
@@ -107,6 +107,7 @@ class LaunchedVAE(comfy.sd.VAE):
     fallback: Fallback
     watches: dict[str, Watch]
     loaded_dtype: torch.dtype  # on the workers
+    _plan: VaePlan | None = None
 
     @property
     def handle(self) -> ModelHandle:
@@ -119,7 +120,9 @@ class LaunchedVAE(comfy.sd.VAE):
         }
 
     def coder(self, work: str) -> Coder:
-        return getattr(plan_of(self.first_stage_model), f"{work}r")
+        if self._plan is None or self._plan.decoder.model is not self.first_stage_model:
+            self._plan = plan_of(self.first_stage_model)
+        return getattr(self._plan, f"{work}r")
 
     def runs_split(self, work: str = "decode") -> bool:
         """Whether the workers would still `work` as this VAE does. A node after the launcher may have changed it."""

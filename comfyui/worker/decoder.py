@@ -32,11 +32,10 @@ class Decoder(DecoderRunner):
         with mapping_vae(origin["dtype"]):
             self.model: nn.Module = load(ctx, origin).model
         self._coder: Coder = getattr(plan_of(self.model), self.part)
-        self._layers = self._coder.layers()
         self.hold(ctx, nn.ModuleList(map(self.model.get_submodule, self._coder.modules)), origin["dtype"])
 
     def prepare(self, ctx: WorkerContext, plan: RankPlan, arguments: dict[str, object]) -> tuple[Layers, DecodeShard]:
-        return self._layers, self._coder.run
+        return self._coder.layers, self._coder.run
 
 
 class Encoder(Decoder):

@@ -15,6 +15,7 @@ logger = logging.getLogger("splitreel")
 # Classes of torch, and their namesakes in the hosts, that are either found as mixers or work on each position alone.
 _ORDINARY = {"Conv3d", "Dropout", "Identity", "LayerNorm", "Linear", "ModuleList", "RMSNorm", "Sequential", "SiLU"}
 _ORDINARY |= {"Conv2d"}
+_NARROWEST = 32  # channels: a narrower convolution is hardly faster
 
 
 @dataclass(frozen=True)
@@ -117,7 +118,7 @@ def _work(mixer: Any) -> tuple[int, int]:
     """The operations and the input channels at one position of a convolution or a windowed attention."""
     window = math.prod(mixer.kernel_size)
     if hasattr(mixer, "in_channels"):
-        return 2 * window * mixer.in_channels * mixer.out_channels, mixer.in_channels
+        return 2 * window * max(mixer.in_channels, _NARROWEST) * max(mixer.out_channels, _NARROWEST), mixer.in_channels
     width = min(part.in_features for part in mixer.modules() if hasattr(part, "in_features"))
     # Scores and their sum, four projections, and the feed-forward layer that follows: 16 x width^2 weights in all.
     return 4 * window * width + 32 * width**2, width

@@ -56,8 +56,9 @@ class Schedule:
     def dealt(
         cls, layers: Layers, extents: Sequence[Extent], num_workers: int, speeds: Sequence[float] = ()
     ) -> Schedule:
-        whole = [Shares(layers.levels, extent.size, (1, 1)) for extent in extents]
-        return cls(extents, whole, assign([extent.cells for extent in extents], num_workers, speeds))
+        whole = {extent.size: Shares(layers.levels, extent.size, (1, 1)) for extent in extents}
+        owners = assign([extent.cells for extent in extents], num_workers, speeds)
+        return cls(extents, [whole[extent.size] for extent in extents], owners)
 
     @classmethod
     def shared(

@@ -69,7 +69,7 @@ class Shares:
     def count(self) -> int:
         return self.grid[0] * self.grid[1]
 
-    @property
+    @cached_property
     def load(self) -> float:
         """The largest part of the volume that one worker holds at the finest level, where most of the work is."""
         return max(map(self.part, range(self.count)))

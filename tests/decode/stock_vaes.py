@@ -16,8 +16,9 @@ from splitreel.comfyui.caller.fallback import Fallback
 from splitreel.comfyui.caller.vae_proxy import launch_vae
 from splitreel.models.decode import driver
 from splitreel.models.decode.fallback import OVERLAP, plan_tiles
-from splitreel.parallel.decode.schedule import Schedule
+from splitreel.parallel.decode.schedule import Extent, Footprint, Schedule, fastest
 from splitreel.parallel.hooks import replaced
+from splitreel.parallel.topology import Topology
 from splitreel.workers.caller.config import ParallelConfig
 from splitreel.workers.caller.model_handle import ModelHandle
 from support.in_server import difference
@@ -169,6 +170,13 @@ def repeated(name, shape, count, short):
         counts = proxy.handle.costs[0]["collectives"]
         facts.append([error, counts.get("decode_border", 0), counts.get("numbers", 0), proxy.handle.executor.starts])
     return facts
+
+
+def workers_chosen(name, sizes):
+    """Of two CPU cores, for latents of (height, width) and so many frames."""
+    layers, cores = launched(load(name), 2).coder("decode").layers, Topology(1e11, 2e9, 2e-4, ("",) * 2)
+    extents = [Extent((height, width), frames) for height, width, frames in sizes]
+    return [fastest(layers, [extent], Footprint(1, 3072, 4), cores, 2**40).workers for extent in extents]
 
 
 def planned_blends():

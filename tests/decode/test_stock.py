@@ -83,6 +83,10 @@ def test_a_known_size_needs_no_roll_call_per_halo_and_still_survives_a_lack_of_m
     assert halos[0] == halos[1] == halos[3] > 20 and roll_calls[1] == roll_calls[3] == 2
 
 
+def test_a_narrow_decoder_is_shared_when_the_video_is_large_enough(call):
+    assert call("workers_chosen", name="2.3", sizes=[[2, 2, 1], [5, 11, 25]]) == [1, 2]
+
+
 def test_a_norm_over_the_whole_picture_is_not_split(same):
     assert same("group-norm", [1, 1, 2, 2], [2]) == ["whole, on one worker of 2"]
 

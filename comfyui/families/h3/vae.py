@@ -35,7 +35,7 @@ def plan(model: nn.Module) -> VaePlan | None:
 class H3Decoder(Decoder[VideoVAE]):
     modules, method, blends = ("post_quant_conv", "decoder"), "_decode_pixels", True
 
-    def layers(self) -> Layers:
+    def read_layers(self) -> Layers:
         """Each latent cell is a token, and attends to its whole tile."""
         flops = 2 * sum(weight.numel() for weight in self.model.decoder.parameters()) / self.model.vae_ratio_t
         return Layers((3, 4), (Level(flops=flops),), {}, {}, (), is_divisible=False)
@@ -71,7 +71,7 @@ class H3Decoder(Decoder[VideoVAE]):
 class H3Encoder(Coder[VideoVAE]):
     modules, method = ("encoder", "quant_conv"), "_encode_moments"
 
-    def layers(self) -> Layers:
+    def read_layers(self) -> Layers:
         """Its norms span a tile."""
         return replace(Layers.of([self.model.encoder], (3, 4), (), shrinks=True), is_divisible=False)
 

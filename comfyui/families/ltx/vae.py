@@ -6,6 +6,7 @@ import inspect
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from itertools import chain
+from weakref import WeakValueDictionary
 
 import comfy.model_management as mm
 import torch
@@ -42,7 +43,7 @@ class ConvolutionalDecoder(Decoder[stock.VideoVAE]):
 
     modules = ("decoder",)
 
-    def layers(self) -> Layers:
+    def read_layers(self) -> Layers:
         decoder = self.model.decoder
         layers = Layers.of([decoder], (3, 4), _CONVOLUTIONAL | _TIMESTEP)
         names = list(inspect.signature(decoder.run_up).parameters) if hasattr(decoder, "run_up") else []
@@ -88,7 +89,7 @@ class ConvolutionalDecoder(Decoder[stock.VideoVAE]):
         decoder, shares, chunk_bytes = self.model.decoder, shard.shares, shard.options["chunk_bytes"]
         if shares.count == 1:
             return replaced(stock, "get_max_chunk_size", lambda _: chunk_bytes)
-        levels, run_up = [*map(self.layers().level_of, decoder.up_blocks), -1], decoder.run_up
+        levels, run_up = [*map(self.layers.level_of, decoder.up_blocks), -1], decoder.run_up
         for_all = (chunk_bytes >> halvings_for(1 / shares.count)) * shares.count
         sizes = [_part_of(for_all, shard, level) for level in levels]
         return replaced(decoder, "run_up", lambda index, *rest: run_up(index, *rest[:-1], sizes[index]))
@@ -101,9 +102,9 @@ class DiffusionDecoder(Decoder[stock.VideoVAE]):
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__(model)
-        self._drawn: dict[object, torch.Tensor] = {}
+        self._drawn: WeakValueDictionary[object, torch.Tensor] = WeakValueDictionary()
 
-    def layers(self) -> Layers:
+    def read_layers(self) -> Layers:
         decoder = self.model.decoder
         stages = chain.from_iterable(zip(decoder.det_stages, decoder.upsamples, strict=True))
         return Layers.of([*stages, decoder.diff_blocks], (2, 3), _DIFFUSION)
@@ -128,7 +129,7 @@ class DiffusionDecoder(Decoder[stock.VideoVAE]):
 
     def _draw(self, shape: tuple[int, ...], latent: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
         """Every tile starts from the same seed, so tiles of one shape have the same noise."""
-        key = shape, generator.get_state().numpy().tobytes()
+        key = shape, latent.dtype, latent.device, generator.get_state().numpy().tobytes()
         if (noise := self._drawn.get(key)) is None:
             if not latent.is_cpu:
                 mm.free_memory(torch.Size(shape).numel() * latent.element_size(), latent.device)
@@ -143,7 +144,7 @@ class Encoder(Coder[stock.VideoVAE]):
 
     modules, method = ("encoder", "per_channel_statistics"), "encode"
 
-    def layers(self) -> Layers:
+    def read_layers(self) -> Layers:
         return Layers.of([self.model.encoder], (3, 4), _CONVOLUTIONAL | _ENCODER, shrinks=True)
 
     def tiles(self, volume: torch.Tensor, device: torch.device) -> list[Tile]:

@@ -23,7 +23,7 @@ def plan(model: nn.Module) -> VaePlan | None:
 class WanDecoder(Decoder[WanVAE]):
     modules, method = ("conv2", "decoder"), "decode"
 
-    def layers(self) -> Layers:
+    def read_layers(self) -> Layers:
         return _layers_of(self.model.decoder, shrinks=False)
 
     def output_shape(self, shape: torch.Size) -> tuple[int, ...]:
@@ -39,7 +39,7 @@ class WanDecoder(Decoder[WanVAE]):
 class WanEncoder(Coder[WanVAE]):
     modules, method = ("encoder", "conv1"), "encode"
 
-    def layers(self) -> Layers:
+    def read_layers(self) -> Layers:
         return _layers_of(self.model.encoder, shrinks=True)
 
     def tiles(self, volume: torch.Tensor, device: torch.device) -> list[Tile]:

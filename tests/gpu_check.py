@@ -40,6 +40,7 @@ class Part:
     files: tuple = ()  # of tests
     marks: str = ""
     benchmark: str = ""  # the name of a job of `splitreel bench released`
+    seconds: int = PART_SECONDS
 
 
 PIPELINE_LIBRARIES = ("diffusers", "transformers", "accelerate", "peft", "av", "scipy", "comfy_kitchen")
@@ -51,6 +52,13 @@ PARTS = {
         "not comfyui",
     ),
     "int8": Part("the released LTX-2.5 in int8", ("ComfyUI", "tqdm"), benchmark="int8"),
+    "official": Part(
+        "ComfyUI's LTX-2.5 template at released size, with a LoRA on int8, in a server with default flags",
+        ("ComfyUI",),
+        ("stock/test_default_comfyui.py",),
+        "gpu",
+        seconds=3600,
+    ),
     "stock": Part("ComfyUI's sampler and VAEs", ("ComfyUI",), ("stock/test_gpu.py",), "gpu"),
     "bfloat16": Part("the released LTX-2.5 in bfloat16", ("ComfyUI", "tqdm"), benchmark="bfloat16"),
     "pipelines": Part(
@@ -132,16 +140,16 @@ def run_part(part, num_gpus, environment):
     else:
         command = [*PYTEST, "-m", part.marks, *(str(ROOT / "tests" / file) for file in part.files)]
     with tempfile.TemporaryDirectory(prefix="splitreel-gpu-check-", ignore_cleanup_errors=True) as scratch:
-        return run_command(command, environment | {"TMPDIR": scratch})
+        return run_command(command, environment | {"TMPDIR": scratch}, part.seconds)
 
 
-def run_command(command, environment):
+def run_command(command, environment, seconds):
     with tempfile.TemporaryFile("w+", errors="replace") as log:
         process = subprocess.Popen(command, cwd=ROOT, env=environment, stdout=log, stderr=log, start_new_session=True)
         try:
-            verdict = "FAILED" if process.wait(PART_SECONDS) else "passed"
+            verdict = "FAILED" if process.wait(seconds) else "passed"
         except subprocess.TimeoutExpired:
-            verdict = f"FAILED: not done within {PART_SECONDS} s"
+            verdict = f"FAILED: not done within {seconds} s"
         finally:
             if process.poll() is None:  # its workers end with it
                 os.killpg(process.pid, 9) if hasattr(os, "killpg") else process.kill()

@@ -175,14 +175,14 @@ class ModelLink:
         """In place of calling the network, which runs its hooks too."""
         if self.runs_split(self._finder.around_network(), partial(self._room_for, args, kwargs)):
             return self._forward_split(args, kwargs)
-        return self._unsplit.model.diffusion_model(*args, **kwargs)
+        return self._unsplit_network(kwargs.get("transformer_options"))(*args, **kwargs)
 
     @torch.compiler.disable
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """In place of the `forward` of the network's class."""
         if self.runs_split(self._finder.around_network(), partial(self._room_for, args, kwargs)):
             return self._forward_split(args, kwargs)
-        return type(self.network).forward(self._unsplit.model.diffusion_model, *args, **kwargs)
+        return type(self.network).forward(self._unsplit_network(kwargs.get("transformer_options")), *args, **kwargs)
 
     def read_text(self, context: torch.Tensor, **options: Any) -> Any:
         """In place of the `preprocess_text_embeds` of the network's class."""
@@ -226,7 +226,13 @@ class ModelLink:
                 return self._on_workers(arguments, options, found.patches)
             except Unsendable as error:
                 self.runs_split(self._finder.give_up(found.patches, str(error)), room)
-        return self._unsplit.model.diffusion_model._forward(*args, **kwargs)
+        return self._unsplit_network(options)._forward(*args, **kwargs)
+
+    def _unsplit_network(self, options: dict[str, Any] | None) -> Any:
+        """ComfyUI fetches blocks ahead only under a dynamic patcher, and it has asked the launched one."""
+        if options and "prefetch_dynamic_vbars" in options:
+            options["prefetch_dynamic_vbars"] = self._unsplit.is_dynamic()
+        return self._unsplit.model.diffusion_model
 
     def _on_workers(self, arguments: Arguments, options: dict[str, Any], patches: list[Patch]) -> Any:
         """Raises Unsendable if the patches turn out not to run there. Nothing has changed here in that case."""
@@ -270,12 +276,16 @@ class ModelLink:
         """The arguments that give a call the weight patches of the patcher in use, and of its conditioning's hooks."""
         patcher = self._patcher()
         hooked = patcher.get_combined_hook_patches(patcher.current_hooks)
+        is_dynamic = self.stock.is_dynamic() and not patcher.hook_patches  # for hooks, ComfyUI loads the classic way
+        dtype = patcher.model.get_dtype_inference()
         version = f"{patcher.patches_uuid} {patcher.force_cast_weights} {self._hooks_version if hooked else ''}"
-        is_plain = not (patcher.patches or hooked or patcher.force_cast_weights)
+        version += f" {dtype}" * is_dynamic
+        is_plain = not (patcher.patches or hooked or patcher.force_cast_weights or is_dynamic)
         if self._loras["lora_version"] != (None if is_plain else version):
             own = loras.applied_by_stock(self._weight_patches_of(patcher), self.stock.model)
             patches = own | {key: own.get(key, []) + more for key, more in hooked.items()}
-            sent = loras.for_sending(patches, patcher.force_cast_weights, version)
+            dynamic = loras.dynamic_loading(self.stock.model, patches, dtype) if is_dynamic else None
+            sent = loras.for_sending(patches, patcher.force_cast_weights, version, dynamic)
             self._loras = {"loras": sent, "lora_version": None if is_plain else version}
         return self._loras
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
@@ -28,12 +29,17 @@ def dequantiser_of(layer: Any) -> SentDequantiser:
 
 def describe(path: Path, base: Any) -> Origin:
     """`base` is the BaseModel that the pack built. Its settings go along: not every version reads the file's."""
-    config = base.model_config
+    config, names_by_dtype = base.model_config, defaultdict(list)
+    # The pack widens some tensors, and ComfyUI casts others unless its VRAM is dynamic.
+    for name, weight in base.diffusion_model.named_parameters():
+        if weight.is_floating_point():
+            names_by_dtype[weight.dtype].append(name)
+    options = {"family": type(config).__name__, "config": config.unet_config, "cast": base.manual_cast_dtype}
     return {
         "comfyui": installation.describe(),
         "loader": GGUF,
         "file": file_ref(path, model_name(str(path), ("diffusion_models",))),
-        "options": {"family": type(config).__name__, "config": config.unet_config, "cast": base.manual_cast_dtype},
+        "options": options | {"names_by_dtype": dict(names_by_dtype)},
         "index": None,
         "dtype": base.diffusion_model.dtype,
     }

@@ -15,14 +15,17 @@ from typing import Any
 
 import torch
 from blake3 import blake3
+from comfy.model_management import module_size
+from comfy.quant_ops import QuantizedTensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ...parallel.group import as_bytes
 from ...parallel.packet import NotPlainData, check_plain, map_leaves
 from ...workers.caller.input_cache import Versioned
-from ..shared.weight_patches import ADAPTERS, TENSOR_PREFIX, WeightPatches
+from ..shared.weight_patches import ADAPTERS, TENSOR_PREFIX, DynamicLoading, WeightPatches
 
 _THREADED_FROM_BYTES = 1 << 20
+_SMALL_LAYER_BYTES = 16 * 1024  # as in `ModelPatcherDynamic.load`
 
 
 @dataclass(eq=False)
@@ -60,7 +63,9 @@ def applied_by_stock(patches: WeightPatches, model: torch.nn.Module) -> WeightPa
     return {key: entries for key, entries in patches.items() if is_applied(key)}
 
 
-def for_sending(patches: WeightPatches, force_cast: bool, version: str) -> dict[str, Any]:
+def for_sending(
+    patches: WeightPatches, force_cast: bool, version: str, dynamic: DynamicLoading | None = None
+) -> dict[str, Any]:
     """A call's argument, which a worker receives as `SentLoras`. It keeps no tensor alive."""
     fresh = _Bundle()
     used: dict[_Bundle, None] = {}
@@ -79,7 +84,30 @@ def for_sending(patches: WeightPatches, force_cast: bool, version: str) -> dict[
 
     plain = {key: map_leaves(_without_adapters(entries), to_digest) for key, entries in patches.items()}
     bundles = [_as_argument(bundle) for bundle in used]
-    return {"patches": Versioned("patches", version, lambda: plain), "bundles": bundles, "force_cast": force_cast}
+    return {
+        "patches": Versioned("patches", version, lambda: plain),
+        "bundles": bundles,
+        "force_cast": force_cast,
+        "dynamic": dynamic and Versioned("dynamic", version, lambda: dynamic),
+    }
+
+
+def dynamic_loading(model: torch.nn.Module, patches: WeightPatches, dtype: torch.dtype) -> DynamicLoading:
+    """`model` is that of a dynamic patcher, which holds its file's own tensors."""
+    loading = DynamicLoading(dtype=dtype, small_layers=[], uncast=[])
+    for path, layer in model.named_modules():
+        weights = dict(layer.named_parameters(recurse=False)) if hasattr(layer, "comfy_cast_weights") else {}
+        is_patched = any(f"{path}.{name}" in patches for name in weights)
+        uncast = [
+            f"{path}.{name}"
+            for name, weight in weights.items()
+            if weight.dtype != getattr(layer, f"{name}_comfy_model_dtype", weight.dtype)
+        ]
+        is_quantised = any(isinstance(weight, QuantizedTensor) for weight in weights.values())
+        if (is_patched or is_quantised or uncast) and module_size(layer) <= _SMALL_LAYER_BYTES:
+            loading["small_layers"].append(path)
+            loading["uncast"] += uncast
+    return loading
 
 
 def _kind_of(patch: object) -> str | None:

@@ -25,14 +25,13 @@ def map_file(path: Path) -> dict[str, Stored]:
     """The network's tensors by name, as views of a read-only mapping."""
     import gguf  # ComfyUI-GGUF requires it
 
-    kinds, tensors = gguf.GGMLQuantizationType, {}
-    for tensor in gguf.GGUFReader(path).tensors:
+    kinds, tensors, stored = gguf.GGMLQuantizationType, {}, gguf.GGUFReader(path).tensors
+    for tensor in [each for each in stored if each.name.startswith(_PREFIX)] or stored:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "The given NumPy array is not writable")
-            data = torch.from_numpy(tensor.data)
-        if tensor.tensor_type == kinds.BF16 and data.ndim == 1:
-            data = data.view(torch.bfloat16)
-        tensors[tensor.name.removeprefix(_PREFIX)] = Stored(
-            data, None if data.is_floating_point() else tensor.tensor_type
-        )
+            data, quantisation = torch.from_numpy(tensor.data), tensor.tensor_type
+        if quantisation == kinds.BF16 and data.ndim == 1:
+            data, quantisation = data.view(torch.bfloat16), None
+        is_plain = quantisation in (kinds.F32, kinds.F16)
+        tensors[tensor.name.removeprefix(_PREFIX)] = Stored(data, None if is_plain else quantisation)
     return tensors

@@ -5,13 +5,15 @@ A quantised weight is a plain tensor of bytes here, so it can be kept, sharded o
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
+import comfy.float
 import comfy.lora
 import comfy.model_patcher
 import comfy.ops
 import comfy.supported_models
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 from ...workers.worker.context import WorkerContext
@@ -30,34 +32,80 @@ class Dequantiser(NamedTuple):
     patch_dtype: Any
 
 
-class GgufLinear(comfy.ops.manual_cast.Linear):
-    quantisation: Any = None
-    patches: list[Any]  # of a quantised weight: as in the pack, they are added each time that it is dequantised
-    dequantiser: Dequantiser
+class GgufLayer(comfy.ops.CastWeightBiasOp):
+    """One of the five kinds of layer in which the pack allows quantised tensors."""
 
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
-        if self.quantisation is None:
-            return super().forward(x)
-        function, dequant_dtype, patch_dtype = GgufLinear.dequantiser
-        data: Any = self.weight.detach()
-        data.tensor_type, data.tensor_shape = self.quantisation, torch.Size([self.out_features, self.in_features])
-        weight = function(data, x.dtype, dequant_dtype)
-        if self.patches:
-            weight = weight.clone() if weight.data_ptr() == data.data_ptr() else weight
-            dtype = x.dtype if patch_dtype == "target" else patch_dtype or torch.float32
-            weight = comfy.lora.calculate_weight(self.patches, weight, "", dtype)
-        return nn.functional.linear(x, weight.to(x.dtype), None if self.bias is None else self.bias.to(x.dtype))
+    # From ComfyUI 0.42 on, fused kernels read the weight of a layer without this, and pass its forward by.
+    comfy_force_forward = True
+    dequantiser: ClassVar[Dequantiser]
+    quantised: dict[str, tuple[Any, torch.Size]]  # by parameter: the gguf package's type, and the shape of its values
+    patches: dict[str, list[Any]]  # of those. As in the pack, they are added each time that one is dequantised
+
+    def forward(self, x: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+        if not self.quantised:
+            return super().forward(x, *args, **kwargs)
+        return self._compute(x, *args, **kwargs)
+
+    def _compute(self, x: torch.Tensor) -> torch.Tensor:
+        raise NotImplementedError
+
+    def _weight_and_bias(self, dtype: torch.dtype) -> tuple[Any, Any]:
+        return self._values("weight", dtype), self._values("bias", dtype)
+
+    def _values(self, name: str, dtype: torch.dtype) -> torch.Tensor | None:
+        stored = getattr(self, name)
+        if name not in self.quantised:
+            return None if stored is None else stored.to(dtype)
+        function, dequant_dtype, patch_dtype = GgufLayer.dequantiser
+        if not isinstance(self, GgufLinear):  # the loader's settings reach only that class
+            dequant_dtype = patch_dtype = None
+        data = stored.detach()
+        data.tensor_type, data.tensor_shape = self.quantised[name]
+        values = function(data, dtype, dequant_dtype)
+        if name in self.patches:
+            patch_dtype = dtype if patch_dtype == "target" else patch_dtype or torch.float32
+            values = comfy.lora.calculate_weight(self.patches[name], values, name, patch_dtype)
+        return values.to(dtype)
+
+
+class GgufLinear(GgufLayer, comfy.ops.manual_cast.Linear):
+    def _compute(self, x: torch.Tensor) -> torch.Tensor:
+        return F.linear(x, *self._weight_and_bias(x.dtype))
 
 
 class _Operations(comfy.ops.manual_cast):
     Linear = GgufLinear
+
+    class Conv2d(GgufLayer, comfy.ops.manual_cast.Conv2d):
+        def _compute(self, x: torch.Tensor) -> torch.Tensor:
+            return self._conv_forward(x, *self._weight_and_bias(x.dtype))
+
+    class LayerNorm(GgufLayer, comfy.ops.manual_cast.LayerNorm):
+        def _compute(self, x: torch.Tensor) -> torch.Tensor:
+            return F.layer_norm(x, self.normalized_shape, *self._weight_and_bias(x.dtype), self.eps)
+
+    class GroupNorm(GgufLayer, comfy.ops.manual_cast.GroupNorm):
+        def _compute(self, x: torch.Tensor) -> torch.Tensor:
+            return F.group_norm(x, self.num_groups, *self._weight_and_bias(x.dtype), self.eps)
+
+    class Embedding(GgufLayer, comfy.ops.manual_cast.Embedding):
+        def _compute(self, x: torch.Tensor, out_dtype: torch.dtype | None = None) -> torch.Tensor:
+            table, _ = self._weight_and_bias(out_dtype or torch.float32)
+            return F.embedding(x, table, self.padding_idx, self.max_norm, self.norm_type)
+
+
+def patched_as_in_pack(patches: list[Any], layer: nn.Module, name: str) -> torch.Tensor:
+    """A weight that is not quantised. The pack patches in float32 on every card, where ComfyUI takes float16."""
+    weight = getattr(layer, name)
+    patched = comfy.lora.calculate_weight(patches, weight.to(torch.float32, copy=True), name)
+    return comfy.float.stochastic_rounding(patched, weight.dtype)
 
 
 def use_dequantiser(sent: SentDequantiser | None) -> None:
     """Before each call."""
     if sent is not None:
         parts, _ = pickling.loads(sent["code"], lambda _kind, index, _on_device: sent["tensors"][index])
-        GgufLinear.dequantiser = Dequantiser(*parts)
+        GgufLayer.dequantiser = Dequantiser(*parts)
 
 
 def load(ctx: WorkerContext, origin: Origin, dtypes: dict[str, torch.dtype]) -> Any:
@@ -68,12 +116,21 @@ def load(ctx: WorkerContext, origin: Origin, dtypes: dict[str, torch.dtype]) -> 
     config.set_inference_dtype(origin["dtype"], options["cast"])
     config.custom_operations = _Operations
     base, stored = config.get_model({}, device=_CPU), map_file(ctx.locate(origin["file"]))
-    for name, hollow in list(base.diffusion_model.named_parameters()):
-        path, _, key = name.rpartition(".")
-        layer, (data, quantisation) = base.diffusion_model.get_submodule(path), stored[name]
-        if not isinstance(layer, GgufLinear):  # the pack leaves only its linear layers in the file's dtypes
-            dtypes[name] = hollow.dtype
-        elif key == "weight":
-            layer.quantisation, layer.patches = quantisation, []
-        layer._parameters[key] = nn.Parameter(data if quantisation else data.view(hollow.shape), requires_grad=False)
+    dtypes.update({name: dtype for dtype, names in options["names_by_dtype"].items() for name in names})
+    for path, layer in base.diffusion_model.named_modules():
+        quantised = {}
+        for key, hollow in list(layer.named_parameters(recurse=False)):
+            name = f"{path}.{key}".lstrip(".")
+            data, quantisation = stored[name]
+            if quantisation is None:
+                data = data.view(hollow.shape)
+            else:
+                quantised[key] = quantisation, hollow.shape
+            layer._parameters[key] = nn.Parameter(data, requires_grad=False)
+        if isinstance(layer, GgufLayer):
+            layer.quantised, layer.patches = quantised, {}
+        elif quantised:
+            raise ValueError(
+                f"The GGUF file has quantised {path or 'a table'}, which its layer cannot read. Use another file."
+            )
     return comfy.model_patcher.ModelPatcher(base, ctx.device, _CPU)

@@ -35,6 +35,7 @@ class WeightEdit:
     # Reads the weight from its module, where it is on the device, and returns a changed copy.
     apply: Callable[[], torch.Tensor] = field(compare=False)
     num_bytes: int = field(default=0, compare=False)  # that `apply` brings from the host
+    is_uncast: bool = False  # the weight keeps its stored dtype
 
 
 class Weight:
@@ -43,7 +44,7 @@ class Weight:
     def __init__(self, name: str, stored: torch.Tensor, dtype: torch.dtype | None, unit: nn.Module) -> None:
         self.name, self.stored = name, stored
         self.unit = unit  # the innermost block or on-demand module around it, or else the whole model
-        self.dtype = None if dtype == stored.dtype else dtype
+        self.dtype = self._cast = None if dtype == stored.dtype else dtype
         self.stored_bytes, self.device_bytes = num_bytes(stored), num_bytes(stored, dtype)
         self.places: list[tuple[dict[str, Any], str]] = []  # more than one where weights are tied
         self.edit: WeightEdit | None = None
@@ -66,6 +67,11 @@ class Weight:
         if self.edit:
             return _PATCH_BYTES_PER_VALUE * self.stored.numel() + self.edit.num_bytes
         return min(self.stored_bytes, self.device_bytes) if self.dtype else 0
+
+    def set_edit(self, edit: WeightEdit | None) -> None:
+        """While it is not kept on the device, as its size there may change."""
+        self.edit, self.dtype = edit, None if edit and edit.is_uncast else self._cast
+        self.device_bytes = num_bytes(self.stored, self.dtype)
 
     def ready(self, uploaded: torch.Tensor) -> torch.Tensor:
         """Cast and patch a copy of `stored` that is on the device. A quantised weight stays quantised."""

@@ -103,12 +103,16 @@ class WeightManager:
     def set_edits(self, edits: Mapping[str, WeightEdit]) -> None:
         """Use these edits, by weight name, and no others. Only weights whose edit changes are loaded again."""
         changed = {weight for weight in self._weights if edits.get(weight.name) != weight.edit}
-        for weight in self._weights:
-            weight.edit = edits.get(weight.name)
+        sizes = [weight.device_bytes for weight in self._weights]
         self._drop(list(changed))
+        for weight in self._weights:
+            weight.set_edit(edits.get(weight.name))
         for shard in (shard for block in self._shards for shard in block):
             shard.stale |= changed.intersection(shard.weights)
         self._forget_plan()
+        if sizes != [weight.device_bytes for weight in self._weights]:
+            with self.editing():
+                self.shard(0)
 
     @contextmanager
     def editing(self) -> Iterator[None]:

@@ -66,7 +66,7 @@ class Inspector(ModelRunner):
         return [mapped_share(blocks) for blocks in self._blocks()]
 
     def mapped_gguf_shares(self, ctx):
-        return [mapped_share(blocks) for blocks in self._blocks() if hasattr(blocks[0].ff.net[-1], "quantisation")]
+        return [mapped_share(blocks) for blocks in self._blocks() if hasattr(blocks[0].ff.net[-1], "quantised")]
 
     def _blocks(self):
         runners = [each for each in gc.get_objects() if issubclass(type(each), TransformerRunner)]

@@ -7,7 +7,7 @@ import logging
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +21,7 @@ from server import PromptServer
 from ...parallel import memory
 from ...workers.caller import executors
 from ...workers.caller.app_hooks import AppHooks, is_in_background, set_hooks
-from . import caller_copy
+from . import audio_overlap, caller_copy, one_pass
 from .loaded_files import watch_loaders
 
 logger = logging.getLogger("splitreel")
@@ -39,6 +39,11 @@ class ComfyHooks(AppHooks):
             _wrap_memory_functions()
         with _harmless():
             _wake_for_flags(PromptServer.instance.prompt_queue)
+        with _harmless():
+            audio_overlap.install()
+
+    def meanwhile(self, num_bytes: int) -> None:
+        audio_overlap.meanwhile(num_bytes)
 
     def check_interrupt(self) -> None:
         if not is_in_background():
@@ -100,7 +105,7 @@ def _wrap_memory_functions() -> None:
 
     @functools.wraps(load_models_gpu)
     def load_models(models: Iterable[ModelPatcher], *args: Any, **kwargs: Any) -> Any:
-        models, are_all_proxies = list(models), False
+        models, spares_workers = list(models), False
         with _harmless():
             caller_copy.release_for(models)
         caller_copy.restore_for(models)  # does nothing but for weights that we took away, and must not fail in silence
@@ -108,10 +113,15 @@ def _wrap_memory_functions() -> None:
             are_proxies = [model.model_size() == 0 for model in models]
             _loaded_with_a_proxy.clear()
             _loaded_with_a_proxy.update(models if any(are_proxies) else ())
-            are_all_proxies = all(are_proxies)
-        if are_all_proxies:  # the workers are about to be used
-            return _without_evicting_workers(load_models_gpu, models, *args, **kwargs)
-        return load_models_gpu(models, *args, **kwargs)
+            spares_workers = all(are_proxies)  # as they are about to be used
+        with ExitStack() as room:
+            with _harmless():
+                if one_pass.is_beside_workers(models):
+                    room.enter_context(one_pass.room_for(models[0], *args, **kwargs))
+                    spares_workers = True
+            if spares_workers:
+                return _without_evicting_workers(load_models_gpu, models, *args, **kwargs)
+            return load_models_gpu(models, *args, **kwargs)
 
     @functools.wraps(unload_all_models)
     def unload_on_workers_too(*args: Any, **kwargs: Any) -> Any:

@@ -25,6 +25,9 @@ class AppHooks:
         """Raise to cancel the running job. Called twenty times a second while waiting for workers."""
         ctrl_c.raise_if_pending()
 
+    def meanwhile(self, num_bytes: int) -> None:
+        """Do other work while the workers run a call, for which they may take so many bytes. Must not raise."""
+
     def make_room(self, gpu: int, num_bytes: int | None) -> None:
         """Free `num_bytes` of the caller's own memory on a GPU; None asks for all that can go."""
 

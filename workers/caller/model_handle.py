@@ -108,6 +108,8 @@ class ModelHandle:
                 executor.input_caches[key] = input_cache
                 executor.loads += loading
                 executor.calls += not is_in_background()
+                if not is_in_background():
+                    current_hooks().meanwhile(working_bytes + (self._weight_bytes or 0))
                 replies = yield from pool.follow(pending)
             except WorkerError as error:
                 if is_in_background():  # the job itself will meet the same error, and report it

@@ -34,9 +34,11 @@ def in_comfyui(size: str) -> Subject:
 
     from ..comfyui.families.ltx import tiny as ltx_tiny
     from ..comfyui.families.ltx.transformer import Ltx
+    from ..comfyui.worker.splitter import Splitter
 
     changes = ltx_tiny.FULL_SIZE | {"num_layers": 1, "connector_num_layers": 1}
     model = Ltx(ltx_tiny.empty_transformer("2.5", torch.bfloat16, "meta", **changes).requires_grad_(False))
+    splitter = Splitter(model)
     sigma, text = _empty(1, dtype=torch.float32), _empty(1, _TEXT_TOKENS, ltx_tiny.text_width(model.network))
     call = {"x": [_empty(1, 128, *SIZES[size]), _empty(1, 8, _AUDIO_TOKENS, 16)], "context": text}
     arguments: dict[str, Any] = call | {"timestep": sigma, "a_timestep": sigma, "attention_mask": None}
@@ -45,7 +47,7 @@ def in_comfyui(size: str) -> Subject:
     def run(mesh: Mesh) -> object:
         inputs = arguments | {"transformer_options": dict(fused)}
         is_split = mesh.layout.workers > 1
-        return model.run_shard(inputs, mesh, Kernels("torch", check=False)) if is_split else model.forward(inputs)
+        return splitter.run(inputs, mesh, Kernels("torch", check=False)) if is_split else model.forward(inputs)
 
     work = replace(model.workload(arguments), blocks=BLOCKS)
     return Subject(model.blocks[0], CallCosts(work, partial(model.activation_bytes, arguments)), run)

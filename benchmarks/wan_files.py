@@ -9,7 +9,7 @@ import comfy.ops
 import torch
 from comfy.ldm.wan import model, vae
 
-from ..comfyui.families.ltx.tiny import randomise
+from ..comfyui.family import randomise
 from .ltx_files import save, weights_of
 
 TINY = {"dim": 160, "ffn_dim": 192, "num_heads": 5, "num_layers": 2, "text_dim": 48}

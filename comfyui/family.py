@@ -1,79 +1,95 @@
-"""What is particular to one family of ComfyUI's models. Each family is a `ComfyModel`, in a file of this folder."""
+"""What a family of models declares about its transformer. It says what is split; `worker/splitter.py` does it."""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from contextlib import nullcontext
-from typing import Any, Generic
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
+import torch
 from torch import nn
 
-from ..models.adapter import Shard
-from ..parallel.attention.chooser import Kernels
 from ..parallel.estimate import Workload
-from ..parallel.layout import Layout, Mesh
+from ..parallel.layout import Layout
 from . import families
-from .worker import compiling
-from .worker.patches import Patches
+from .step import Step
 
-Arguments = dict[str, Any]  # of a network's `_forward`, by name
+Arguments = dict[str, Any]  # of a call, by name
+Output = torch.Tensor | list[torch.Tensor]  # of a network: the video, or the video and the audio
+Cut = Callable[[Step, Any], object]  # gives this rank's shard of an argument, and leaves a shard as it is
+Wrapper = Callable[..., object]  # is given the step, then the method that it stands for, then that method's arguments
 
 
-class ComfyModel(ABC, Generic[Shard]):
-    """How to split one family of ComfyUI's networks. The caller and each worker wrap their own copy of the network."""
+@dataclass(frozen=True)
+class Part:
+    """A stock block, or a layer of one. Apart from its `attention`, it works on each token alone."""
+
+    stream: str = "x"  # the argument that holds the tokens, alone or first in a tuple
+    followers: Mapping[str, Cut] = field(default_factory=dict)  # those with an entry for each token
+    attention: Wrapper | None = None  # for a layer whose attention needs other ranks' tokens
+    outputs: Sequence[int] = (0,)  # those of its results that hold tokens
+    is_block: bool = False
+    works_in_place: bool = False
+    # Whether a call by other code than its own block can be split.
+    accepts: Callable[[Step, Arguments], bool] = lambda step, arguments: True
+
+
+@dataclass(frozen=True)
+class SplitPlan:
+    """Tokens are cut as they enter the first block. One of the `wrappers` gathers them after the output layer."""
+
+    parts: Mapping[nn.Module, Part]
+    wrappers: Sequence[tuple[nn.Module, str, Wrapper]]  # for methods outside the blocks, by owner and name
+    token_axis: int = 1
+
+
+class Family(ABC):
+    """One network of a family. A subclass stands in `families/<name>/transformer.py`."""
 
     blocks: list[nn.Module]  # as block patches count them
-    on_demand: list[nn.Module]  # what runs once per prompt, and not at every step
-    widest_layer: nn.Module
-    text_layers: Sequence[nn.Module] = ()  # in the blocks: the linear layers whose input depends only on `context`
-    is_compiled = False
-    is_variant = False  # a class whose code we have not read, which runs unsplit if its comparison fails
+    widest_layer: nn.Linear
+    on_demand: Sequence[nn.Module] = ()  # what runs once per prompt, and not at every step
+    text_layers: Sequence[nn.Linear] = ()  # in the blocks: those that read only the text, which every rank holds
+    is_text_constant = False  # they get the same input at every step
+    # A class whose code we have not read. It has all tokens outside the plan's parts, and runs unsplit if its
+    # comparison fails.
+    is_variant = False
 
     def __init__(self, network: Any) -> None:
         self.network = network
 
     @staticmethod
-    def of(network: Any) -> ComfyModel[Any] | None:
-        """The wrapper for `network`, or None if no file here serves its class."""
+    def of(network: object) -> Family | None:
         families.modules("transformer")
-        return next((kind(network) for kind in ComfyModel.__subclasses__() if kind.serves(network)), None)  # type: ignore[abstract]
+        return next((kind(network) for kind in Family.__subclasses__() if kind.serves(network)), None)  # type: ignore[abstract]
 
     @staticmethod
     @abstractmethod
-    def serves(network: Any) -> bool: ...
+    def serves(network: object) -> bool: ...
+
+    @abstractmethod
+    def plan(self) -> SplitPlan: ...
 
     @property
     def all_blocks(self) -> list[nn.Module]:
         """With those of any side branch, in the order in which they run."""
         return self.blocks
 
-    def forward(self, arguments: Arguments) -> Any:
-        """The network's `_forward`. Its outer `forward` has run in the caller."""
-        with compiling.outside_graphs(self.blocks) if self.is_compiled else nullcontext():
-            return self.network._forward(**arguments)
-
     def for_sending(self, arguments: Arguments) -> Arguments:
-        """The same call without what would only slow it down."""
+        """The same call of `_forward`, as plain data and without what would only slow it down."""
         return arguments
 
+    def forward(self, arguments: Arguments, step: Step | None = None) -> Output:
+        """`_forward` on the step's samples, given what `for_sending` made. The outer `forward` runs in the caller."""
+        return self.network._forward(**(step.own_samples(arguments) if step else arguments))
+
     @abstractmethod
-    def workload(self, arguments: Arguments) -> Workload: ...
+    def workload(self, arguments: Arguments) -> Workload:
+        """The size of a call, for the planner."""
 
     @abstractmethod
     def activation_bytes(self, arguments: Arguments, layout: Layout) -> int: ...
-
-    @abstractmethod
-    def run_shard(self, arguments: Arguments, mesh: Mesh, kernels: Kernels, patches: Patches | None = None) -> Shard:
-        """This rank's part of the output of `forward`."""
-
-    @abstractmethod
-    def shard_of(self, output: Any, arguments: Arguments, mesh: Mesh) -> Shard:
-        """This rank's part of a whole output."""
-
-    @abstractmethod
-    def merge(self, shards: list[Shard], arguments: Arguments) -> Any:
-        """What `_forward` returns, on the device of its input."""
 
     @abstractmethod
     def tiny(self, num_ranks: int) -> tuple[nn.Module, Arguments]:
@@ -83,6 +99,19 @@ class ComfyModel(ABC, Generic[Shard]):
     def small_call(self, arguments: Arguments, num_ranks: int) -> Arguments:
         """The same call on a few tokens of noise."""
 
-    @abstractmethod
-    def error(self, shard: Shard, output: Any) -> float:
-        """The largest difference between a shard and that part of the whole output."""
+
+def streams(value: Output | tuple[torch.Tensor, ...]) -> list[torch.Tensor]:
+    """The video, and the audio if there is any."""
+    return list(value) if isinstance(value, (list, tuple)) else [value]
+
+
+def randomise(module: Any, seed: int = 0) -> Any:
+    """Weights for a tiny instance. They keep activations near 1, so that no layer's mistake can hide."""
+    generator = torch.Generator().manual_seed(seed)
+    for name, weight in module.state_dict().items():
+        noise = torch.randn(weight.shape, generator=generator)
+        if weight.ndim >= 2 and name.endswith("weight"):
+            weight.copy_(noise * weight[0].numel() ** -0.5)
+        elif weight.ndim and weight.is_floating_point():
+            weight.copy_(noise * 0.1 + (name.endswith("weight") or "std-of" in name))
+    return module.requires_grad_(False).eval()

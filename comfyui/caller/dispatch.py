@@ -25,14 +25,13 @@ from ...workers.caller import executors
 from ...workers.caller.config import ParallelConfig
 from ...workers.caller.errors import WorkerError
 from ...workers.caller.input_cache import Reused
-from ..family import Arguments, ComfyModel
+from ..family import Arguments, Family, streams
+from ..shared.calls import ComfyInputs, CompileOptions
 from ..shared.gguf_files import SentDequantiser
+from ..shared.patch_sites import PatchFailed
 from ..shared.pickling import Unsendable
 from ..shared.torch_settings import torch_settings
 from ..shared.weight_patches import WeightPatches
-from ..worker import compiling
-from ..worker.adapter import ComfyInputs
-from ..worker.patches import PatchFailed
 from . import causes, gguf_pack, loras, merges
 from .culprits import Cause
 from .fallback import Fallback
@@ -62,7 +61,7 @@ class ModelLink:
         self.stock, self.source, self._fallback = stock, source, fallback
         network = self.network = network_of(stock)
         self.handle = TransformerHandle(parallel_config, ADAPTER, source.origin, stock.model_size(), RUNNER)
-        model = ComfyModel.of(network)
+        model = Family.of(network)
         assert model is not None
         self._model, self._gguf_pack = model, gguf_pack.pack_of(model.widest_layer)
         self._finder = PatchFinder(stock, model, self._gguf_pack, parallel_config.device_set().cluster is None)
@@ -244,7 +243,7 @@ class ModelLink:
             },
             backend=causes.backend_name(options),
             settings=torch_settings(),
-            compile=compiling.options_of(self._patcher()),
+            compile=_compile_options(self._patcher()),
             patches=parcel.sent if parcel else None,
             dequantiser=self._dequantiser(),
         )
@@ -262,7 +261,9 @@ class ModelLink:
             read_later_models(self._fallback.launcher_id, Path(self.source.origin["file"]["path"]))
         if parcel and results[0]["outcome"]:
             parcel.commit(results[0]["outcome"], options, self.stock.load_device)
-        return self._model.merge([result["shard"] for result in results], arguments)
+        outputs = [streams(result["output"]) for result in results if result["output"] is not None]
+        joined = [torch.cat(samples).to(streams(arguments["x"])[0].device) for samples in zip(*outputs, strict=True)]
+        return joined[0] if isinstance(results[0]["output"], torch.Tensor) else joined
 
     def _dequantiser(self) -> SentDequantiser | None:
         return gguf_pack.dequantiser_of(self._model.widest_layer) if self._gguf_pack else None
@@ -293,6 +294,15 @@ class ModelLink:
 def network_of(patcher: Any) -> Any:
     """As its loader made it, even while an object patch stands in its place. None if the model has none."""
     return patcher.object_patches_backup.get("diffusion_model", getattr(patcher.model, "diffusion_model", None))
+
+
+def _compile_options(patcher: Any) -> CompileOptions | None:
+    """What ComfyUI's and KJNodes' compile nodes have noted on a MODEL."""
+    asked = patcher.model_options.get("torch_compile_kwargs")
+    if not asked or not isinstance(asked.get("backend"), str):
+        return None
+    mode, dynamic, fullgraph = asked.get("mode"), asked.get("dynamic"), bool(asked.get("fullgraph"))
+    return CompileOptions(backend=asked["backend"], mode=mode, dynamic=dynamic, fullgraph=fullgraph)
 
 
 def _reused(leaf: object) -> object:

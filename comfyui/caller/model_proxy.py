@@ -17,7 +17,7 @@ from ...models.guard import is_compiled, replaced_methods
 from ...parallel.hooks import replaced
 from ...workers.caller import executors
 from ...workers.caller.config import ParallelConfig
-from ..family import ComfyModel
+from ..family import Family
 from ..shared.installation import interface_changed
 from . import causes, gguf_pack
 from .causes import NETWORK_PREFIX
@@ -42,7 +42,7 @@ def launch_model(model: Any, parallel_config: ParallelConfig, fallback: Fallback
         link = ModelLink(model.link.stock, model.link.source, parallel_config, fallback)
     else:
         network = network_of(model)
-        if (family := ComfyModel.of(network)) is None:
+        if (family := Family.of(network)) is None:
             what = f"a {type(model.model).__name__} model, which the launcher does not split"
             return _unsplit(model, [Cause(what, fix="Bypass the launcher for it", loader_of="model")], fallback)
         if gguf_pack.pack_of(family.widest_layer):

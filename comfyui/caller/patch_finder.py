@@ -10,7 +10,7 @@ from comfy.ldm.modules import attention
 from torch import nn
 
 from ...models.guard import Watch, find_root_changes, function_in, name_of
-from ..family import ComfyModel
+from ..family import Family
 from ..shared import known_patches
 from . import causes
 from .causes import NETWORK_PREFIX
@@ -28,11 +28,11 @@ class Found(NamedTuple):
 class PatchFinder:
     """`stock` is the patcher that went into the launcher, and `layers_pack` the package of its layers, if foreign."""
 
-    def __init__(self, stock: Any, model: ComfyModel[Any], layers_pack: str | None, can_send_code: bool) -> None:
-        self._stock, self._network, self.can_send_code = stock, model.network, can_send_code
+    def __init__(self, stock: Any, family: Family, layers_pack: str | None, can_send_code: bool) -> None:
+        self._stock, self._network, self.can_send_code = stock, family.network, can_send_code
         packages = (*causes.STOCK_PACKAGES, *filter(None, [layers_pack]))
-        self._watch = Watch(model.network, "diffusion_model", packages, [attention])
-        self.packer = Packer(model)
+        self._watch = Watch(family.network, "diffusion_model", packages, [attention])
+        self.packer = Packer(family)
         self._failures: dict[frozenset[object], str] = {}  # by the code of a call's patches
 
     def around_network(self) -> Iterator[Cause]:

@@ -4,18 +4,18 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Literal, TypedDict
+from typing import Any
 
 import torch
 from torch import nn
 
 from ...parallel.memory import gigabytes
 from ...workers.caller.input_cache import Reused
+from ..family import Family
 from ..shared import known_patches, pickling, state
 from ..shared.known_patches import Limits
+from ..shared.patch_sites import Code, Outcome, Place, SentPatches, Site
 from ..shared.pickling import Unsendable
-
-Place = Literal["object", "block", "attention"]  # an object patch, a block patch or an attention override
 
 _MOST_TENSOR_BYTES = 1 << 29  # they are compared and uploaded at every call
 
@@ -28,45 +28,14 @@ class Patch:
     what: str  # for a notice
 
 
-class Site(TypedDict):
-    """What a worker knows of a patch before it reads the code."""
-
-    place: Place
-    path: str
-    block: int | None
-    limits: Limits | None  # None for unknown code
-    active: list[str]  # the names of the known patches that act in this call
-
-
-class SentPatches(TypedDict):
-    sites: list[Site]
-    code: bytes  # a pickled `Code`
-    tensors: list[Any]
-    generators: list[Any] | None  # for unknown code
-    only_block: int | None  # for a comparison: the patches of other blocks stay out
-
-
-class Code(TypedDict):
-    patches: list[Any]  # by site
-    options: dict[str, Any]  # transformer options beyond the plain ones
-    attributes: dict[str, dict[str, Any]]  # that nodes have put on the network's modules, by path
-
-
-class Outcome(TypedDict):
-    """What unknown code has changed during a call."""
-
-    changes: state.Changes
-    generators: list[Any]
-
-
 class Packer:
     """For one network, which must have no object patches in it when this is made."""
 
-    def __init__(self, model: Any) -> None:
-        self._model = model
-        self._modules = dict(model.network.named_modules())
+    def __init__(self, family: Family) -> None:
+        self._family = family
+        self._modules = dict(family.network.named_modules())
         self._paths = {module: path for path, module in self._modules.items()}
-        self._blocks = {self._paths[block]: index for index, block in enumerate(model.blocks)}
+        self._blocks = {self._paths[block]: index for index, block in enumerate(family.blocks)}
 
     def block_path(self, index: int) -> str | None:
         return list(self._blocks)[index] if 0 <= index < len(self._blocks) else None
@@ -125,7 +94,7 @@ class Packer:
     @cached_property
     def _stock_attributes(self) -> dict[type, set[str]]:
         with torch.random.fork_rng(devices=[]):
-            tiny = self._model.tiny(1)[0]
+            tiny = self._family.tiny(1)[0]
         names: dict[type, set[str]] = {}
         for module in tiny.modules():
             if next(module.children(), None) is not None:

@@ -1,13 +1,14 @@
-"""The adapter for every model of ComfyUI's. What is particular to one is a `ComfyModel`."""
+"""The adapter for every model of ComfyUI's. What is particular to one is a `Family`."""
 
 from __future__ import annotations
 
+import functools
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from functools import partial
-from typing import Any, TypedDict
+from typing import Any
 
 import torch
 from comfy.ldm.modules.attention import attention_pytorch
@@ -21,35 +22,22 @@ from ...parallel.packet import to_device
 from ...parallel.weights.inventory import ModelWeights
 from ...parallel.weights.manager import WeightManager
 from ...workers.worker.context import WorkerContext
-from ..caller.patches import Outcome, SentPatches, Site
-from ..family import Arguments, ComfyModel
-from ..shared.gguf_files import SentDequantiser
+from ..family import Arguments, Family, Output, streams
+from ..shared.calls import ComfyInputs, ComfyResult
 from ..shared.installation import interface_changed
 from ..shared.loaders import GGUF, Origin, load, mapping_model
+from ..shared.patch_sites import PatchFailed, Site, unknown_blocks
 from ..shared.torch_settings import apply_settings
 from ..shared.weight_patches import SentLoras
-from . import compiling, gguf_layers
+from . import gguf_layers
 from .kernels import ComfyKernel, linear_scratch_bytes
 from .loras import install_loras
-from .patches import Patches, PatchFailed, blaming_patches, unknown_blocks
-from .text_cache import TextCache
+from .patches import Patches, blaming_patches
+from .splitter import Splitter
+from .text_projections import TextProjections
 
 _GATHERS_PER_WHOLE_BLOCK = 4  # one after each layer that splits again
 _checked_classes: set[type] = set()
-
-
-class ComfyInputs(TypedDict):
-    arguments: Arguments
-    backend: str | None  # the attention function that a node chose by name
-    settings: dict[str, bool]  # of torch, which nodes may switch for one sampling
-    compile: compiling.CompileOptions | None
-    patches: SentPatches | None
-    dequantiser: SentDequantiser | None
-
-
-class ComfyResult(TypedDict):
-    shard: Any
-    outcome: Outcome | None
 
 
 class ComfyAdapter(ModelAdapter[ComfyInputs, ComfyResult]):
@@ -57,55 +45,55 @@ class ComfyAdapter(ModelAdapter[ComfyInputs, ComfyResult]):
         with mapping_model() as dtypes:
             self._patcher = gguf_layers.load(ctx, origin, dtypes) if origin["loader"] == GGUF else load(ctx, origin)
         network = self._patcher.model.diffusion_model
-        model = ComfyModel.of(network)
-        assert model is not None, "the caller sends only what it knows how to split"
-        self.model = model
-        self.weights = ModelWeights(network, model.all_blocks, model.on_demand, lambda name, _: dtypes.get(name))
-        self._text_cache = TextCache(model.text_layers)
+        family = Family.of(network)
+        assert family is not None, "the caller sends only what it knows how to split"
+        self.family = family
+        self.weights = ModelWeights(network, family.all_blocks, family.on_demand, lambda name, _: dtypes.get(name))
+        self._splitter = Splitter(family)
+        self._text = TextProjections(family)
         self._modules = dict(network.named_modules())
         self._kernels: dict[tuple[Kernels, str], tuple[ComfyKernel, Kernels]] = {}
         self._compared: set[frozenset[str]] = set()  # the known patches that have shared a block
 
     def workload(self, ctx: WorkerContext, inputs: ComfyInputs) -> Workload:
-        sites, work = _sites(inputs), self.model.workload(inputs["arguments"])
+        sites, work = _sites(inputs), self.family.workload(inputs["arguments"])
         whole, limits = unknown_blocks(sites), [site["limits"] or {} for site in sites]
         kernel = ComfyKernel(inputs["backend"], _attention_patch(sites))
         return replace(
             work,
             lse_slowdown=kernel.lead if ctx.kernels.override == "auto" else 1.0,
             can_split_batch=work.can_split_batch and not whole and not any(each.get("whole_batch") for each in limits),
-            can_relay=work.can_relay and not whole and not _has_block_patch(sites),
+            can_relay=work.can_relay and not (whole or _has_block_patch(sites) or inputs["compile"]),
             calls_each_block_once=work.calls_each_block_once and not whole and not _has_block_patch(sites),
             gathers=work.gathers + _GATHERS_PER_WHOLE_BLOCK * len(whole),
         )
 
     def activation_bytes(self, inputs: ComfyInputs, layout: Layout) -> int:
-        needed = self.model.activation_bytes(inputs["arguments"], layout)
+        needed = self.family.activation_bytes(inputs["arguments"], layout)
         if layout.workers > 1 and unknown_blocks(_sites(inputs)):
-            needed += self.model.activation_bytes(inputs["arguments"], Layout())
+            needed += self.family.activation_bytes(inputs["arguments"], Layout())
         return needed
 
     def scratch_bytes(self, ctx: WorkerContext, inputs: ComfyInputs, layout: Layout) -> int:
-        work = self.model.workload(inputs["arguments"])
-        return linear_scratch_bytes(self.model.widest_layer, work.own_tokens(layout), work.element_size, ctx.device)
+        work = self.family.workload(inputs["arguments"])
+        return linear_scratch_bytes(self.family.widest_layer, work.own_tokens(layout), work.element_size, ctx.device)
 
     def run_shard(self, ctx: WorkerContext, inputs: ComfyInputs, mesh: Mesh) -> ComfyResult:
-        arguments, options = inputs["arguments"], inputs["compile"]
+        arguments, options, sites = inputs["arguments"], inputs["compile"], _sites(inputs)
         is_plain = mesh.layout.workers == 1 and ctx.kernels.override == "auto"
         with ExitStack() as stack:
             if options:
-                stack.enter_context(compiling.compiled(self.model.blocks, options))
-                stack.enter_context(replaced(self.model, "is_compiled", True))
-            elif not inputs["patches"]:
-                text = arguments["context"]
-                spare = partial(self._spare_bytes, ctx, inputs, mesh.layout)
-                stack.enter_context(self._text_cache.applied(text, mesh.samples(len(text)), spare))
+                options = options | {"fullgraph": options["fullgraph"] and not sites}
+                stack.enter_context(replaced(self._splitter, "compile", partial(_compile, **options)))
+            elif not unknown_blocks(sites):
+                spare = None if sites else partial(self._spare_bytes, ctx, inputs, mesh.layout)
+                stack.enter_context(self._text.applied(arguments["context"], mesh, ctx.topology, spare))
             output, patches = self._run(ctx, inputs, arguments, None if is_plain else mesh)
-        shard = self.model.shard_of(output, arguments, mesh) if is_plain else output
-        return ComfyResult(shard=shard, outcome=patches.outcome if patches and mesh.is_first else None)
+        outcome = patches.outcome if patches and mesh.is_first else None
+        return ComfyResult(output=output if mesh.sequence.rank == 0 else None, outcome=outcome)
 
     def drop_caches(self) -> None:
-        self._text_cache.clear()
+        self._text.clear()
 
     def _spare_bytes(self, ctx: WorkerContext, inputs: ComfyInputs, layout: Layout) -> int:
         """Half of what weights and this call leave, so that a cache never pushes a weight off the device."""
@@ -116,14 +104,14 @@ class ComfyAdapter(ModelAdapter[ComfyInputs, ComfyResult]):
         sites, by_block = _sites(inputs), defaultdict[int | None, set[str]](set)
         for site in sites:
             by_block[site["block"]].update(site["active"])
-        split_blocks = sorted(set(range(len(self.model.blocks) if sites else 0)) - unknown_blocks(sites))
+        split_blocks = sorted(set(range(len(self.family.blocks) if sites else 0)) - unknown_blocks(sites))
         by_patches = {frozenset(by_block[index] | by_block[None]): index for index in split_blocks}
         by_patches = {names: index for names, index in by_patches.items() if names and names not in self._compared}
         if not by_patches:
             return None
 
         def compare() -> None:
-            small = self.model.small_call(inputs["arguments"], ctx.group.size)
+            small = self.family.small_call(inputs["arguments"], ctx.group.size)
             for names, index in by_patches.items():
                 worst = max(number for (number,) in ctx.group.share_numbers(self._error(ctx, inputs, small, index)))
                 if worst > (1e-3 if self._is_exact(ctx, inputs) else 5e-2):
@@ -136,37 +124,38 @@ class ComfyAdapter(ModelAdapter[ComfyInputs, ComfyResult]):
         """Of one block's split result, relative to the largest value of its unsplit one."""
         assert inputs["patches"] is not None
         inputs = inputs | {"patches": inputs["patches"] | {"only_block": block}}
-        skipped = {("double_block", index): _skip for index in range(len(self.model.blocks)) if index != block}
+        skipped = {("double_block", index): _skip for index in range(len(self.family.blocks)) if index != block}
         small = small | {"transformer_options": small["transformer_options"] | {"patches_replace": {"dit": skipped}}}
         whole, _ = self._run(ctx, inputs, small, None)
-        shard, _ = self._run(ctx, inputs, small, Mesh.of(ctx.group, Layout(ulysses=ctx.group.size)))
-        largest = max(each.abs().max().item() for each in (whole if isinstance(whole, list) else [whole]))
-        return self.model.error(shard, whole) / (largest or 1.0)
+        split, _ = self._run(ctx, inputs, small, Mesh.of(ctx.group, Layout(ulysses=ctx.group.size)))
+        return _difference(split, whole) / (max(each.abs().max().item() for each in streams(whole)) or 1.0)
 
     def _is_exact(self, ctx: WorkerContext, inputs: ComfyInputs) -> bool:
         """Whether results agree to float32's precision: no TF32, no 16 bits, nothing quantised."""
-        is_quantised = getattr(self.model.widest_layer, "layout_type", None) is not None
+        is_quantised = getattr(self.family.widest_layer, "layout_type", None) is not None
         is_float32 = ctx.device.type == "cpu" and self._patcher.model.get_dtype_inference() == torch.float32
         return is_float32 and not is_quantised and _attention_patch(_sites(inputs)) is None
 
     def _run(
         self, ctx: WorkerContext, inputs: ComfyInputs, arguments: Arguments, mesh: Mesh | None
-    ) -> tuple[Any, Patches | None]:
-        """This rank's shard or, without a `mesh`, the whole output as stock computes it."""
+    ) -> tuple[Output, Patches | None]:
+        """The output for this rank's samples or, without a `mesh`, as stock computes it."""
         arguments, sent = to_device(arguments, ctx.device), inputs["patches"]
         apply_settings(inputs["settings"])
         gguf_layers.use_dequantiser(inputs["dequantiser"])
         with blaming_patches() if sent else nullcontext():
-            patches = Patches(sent, self._modules, ctx.device, is_split=mesh is not None) if sent else None
+            patches = (
+                Patches(sent, self._modules, ctx.device, mesh is not None, bool(inputs["compile"])) if sent else None
+            )
             kernel, kernels = self._kernels_for(ctx, inputs)
             if inputs["backend"]:
                 _use_attention(arguments, ComfyKernel(inputs["backend"]).function)
             if mesh is not None:
                 with replaced(kernel, "function", (patches and patches.attention) or kernel.function):
-                    return self.model.run_shard(arguments, mesh, kernels, patches), patches
+                    return self._splitter.run(arguments, mesh, kernels, patches), patches
             ctx.kernels.report(f"{kernel.name} (as without the launcher)")
             with patches.applied(arguments["transformer_options"]) if patches else nullcontext():
-                return self.model.forward(arguments), patches
+                return self.family.forward(arguments), patches
 
     def _kernels_for(self, ctx: WorkerContext, inputs: ComfyInputs) -> tuple[ComfyKernel, Kernels]:
         """ComfyUI's kernel, and a chooser that prefers it. Each is kept, because a chooser tests what it chooses."""
@@ -184,24 +173,35 @@ class ComfyAdapter(ModelAdapter[ComfyInputs, ComfyResult]):
 
         An update of ComfyUI can change what a block does without changing any signature. This turns that into an error.
         """
-        kind, size = type(self.model.network), ctx.group.size
+        kind, size = type(self.family.network), ctx.group.size
         if size == 1 or kind in _checked_classes:
             return
-        refusal: Callable[[str], Exception] = PatchFailed if self.model.is_variant else interface_changed
+        refusal: Callable[[str], Exception] = PatchFailed if self.family.is_variant else interface_changed
         try:
-            network, arguments = self.model.tiny(size)
-            tiny = type(self.model)(network.to(ctx.device))
+            network, arguments = self.family.tiny(size)
+            tiny = type(self.family)(network.to(ctx.device))
             _use_attention(arguments, attention_pytorch)
-            arguments = to_device(arguments, ctx.device)
+            arguments = to_device(tiny.for_sending(arguments), ctx.device)
             whole = tiny.forward(arguments)
-            meshes = [Mesh.of(ctx.group, layout) for layout in (Layout(ulysses=size), Layout(ring=size, relay=True))]
-            errors = [tiny.error(tiny.run_shard(arguments, mesh, Kernels("torch")), whole) for mesh in meshes if mesh]
+            ring, splitter = Layout(ring=size, relay=tiny.workload(arguments).can_relay), Splitter(tiny)
+            meshes = [Mesh.of(ctx.group, layout) for layout in (Layout(ulysses=size), ring)]
+            errors = [_difference(splitter.run(arguments, mesh, Kernels("torch")), whole) for mesh in meshes if mesh]
         except (TypeError, AttributeError, KeyError, IndexError, AssertionError) as failure:
             raise refusal(f"{type(failure).__name__}: {failure}") from failure
         worst = max(number for (number,) in ctx.group.share_numbers(max(errors)))
         if worst > (2e-2 if ctx.device.type == "cuda" else 1e-3):  # TF32 may be on
             raise refusal(f"a split {kind.__name__} differs from the whole one by {worst:.2g}")
         _checked_classes.add(kind)
+
+
+@functools.cache
+def _compile(forward: Callable[..., Any], **options: Any) -> Callable[..., Any]:
+    return torch.compile(forward, **options)
+
+
+def _difference(first: Output, second: Output) -> float:
+    pairs = zip(streams(first), streams(second), strict=True)
+    return max((one - other).abs().nan_to_num(1.0).max().item() for one, other in pairs)
 
 
 def _sites(inputs: ComfyInputs) -> list[Site]:

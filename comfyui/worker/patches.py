@@ -6,6 +6,7 @@ import operator
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from types import MethodType
 from typing import Any
 
 import torch
@@ -14,17 +15,13 @@ from torch import nn
 
 from ...models.guard import function_in
 from ...parallel import memory
-from ..caller.patches import Code, Outcome, SentPatches, Site
 from ..shared import pickling, state
 from ..shared.known_patches import closure_of
+from ..shared.patch_sites import Code, Outcome, PatchFailed, SentPatches, Site, unknown_blocks
 from ..shared.pickling import Unsendable
 
 # Options that hold the patches themselves, or our own code around them.
 _PATCH_OPTIONS = ("patches_replace", "optimized_attention_override")
-
-
-class PatchFailed(Exception):
-    """The patches cannot run here. Nothing has changed in the caller, which then makes the call itself."""
 
 
 @contextmanager
@@ -38,17 +35,21 @@ def blaming_patches() -> Iterator[None]:
         raise PatchFailed(str(error) if own_words else f"{type(error).__name__} on a worker: {error}") from error
 
 
-def unknown_blocks(sites: list[Site]) -> set[int]:
-    return {site["block"] for site in sites if site["limits"] is None and site["block"] is not None}
-
-
 class Patches:
     """A fresh copy of the code, for one pass through the network. `modules` are the network's, by path."""
 
     def __init__(
-        self, sent: SentPatches, modules: Mapping[str, nn.Module], device: torch.device, is_split: bool
+        self,
+        sent: SentPatches,
+        modules: Mapping[str, nn.Module],
+        device: torch.device,
+        is_split: bool,
+        is_compiled: bool,
     ) -> None:
-        self._sent, self._modules, self._device = sent, modules, device
+        self._sent = sent
+        self._modules = modules
+        self._device = device
+        self._is_compiled = is_compiled
         self._forwards: dict[str, Callable[..., Any]] = {}  # that the code wraps, by path
         self._code: Code
         self._code, self._objects = pickling.loads(sent["code"], self._resolve)
@@ -58,13 +59,17 @@ class Patches:
             if sent["only_block"] is None or site["block"] in (None, sent["only_block"])
         ]
         self.sites = [site for site, _ in self._patches]
-        self._has_unknown = bool(unknown_blocks(self.sites))
+        self.unknown_blocks = unknown_blocks(self.sites)
         self.outcome: Outcome | None = None
         # In the form of ComfyUI's attention functions, if a patch chooses one for self-attention.
         self.attention: Callable[..., torch.Tensor] | None = None
         # The layers whose forward a patch replaces only to call that function. Split, their stock forward stands in.
         self.kernel_forwards: dict[nn.Module, Callable[..., torch.Tensor]] = {}
-        self.mask_options = {name for site in self.sites if (name := (site["limits"] or {}).get("mask_option"))}
+        self.mask_options = {  # by layer
+            modules[site["path"].removesuffix(".forward")]: name
+            for site in self.sites
+            if (name := (site["limits"] or {}).get("mask_option"))
+        }
         if is_split:
             self._take_plain_paths()
 
@@ -81,14 +86,14 @@ class Patches:
     def applied(self, options: dict[str, Any]) -> Iterator[None]:
         """Around a forward pass with these transformer `options`. Patches wrap the forwards that are in place now."""
         self._forwards = {path: self._modules[path].forward for path in self._forwards}
-        watched = self._modules if self._has_unknown else self._patched_modules()
+        watched = self._modules if self.unknown_blocks else self._patched_modules()
         options.update(self._code["options"])
         with ExitStack() as undo:
             for module in watched.values():
                 undo.callback(_restore, vars(module), dict(vars(module)))
             for site, code in self._patches:
                 self._install(site, code, options, undo)
-            with self._keeping_state(options) if self._has_unknown else ExitStack():
+            with self._keeping_state(options) if self.unknown_blocks else ExitStack():
                 yield
 
     def _resolve(self, kind: str, *which: Any) -> Any:
@@ -134,6 +139,8 @@ class Patches:
             if name in owner._modules:
                 undo.callback(owner._modules.update, {name: owner._modules[name]})
                 owner._modules[name] = code
+            elif self._is_compiled and name == "forward":
+                vars(owner).update(forward=MethodType(_call_patch, owner), splitreel_patch=code)
             else:
                 vars(owner)[name] = code
 
@@ -162,6 +169,12 @@ class Patches:
 
     def _device_generator(self) -> torch.Tensor:
         return torch.cuda.get_rng_state(self._device) if self._device.type == "cuda" else torch.empty(0)
+
+
+@torch.compiler.disable
+def _call_patch(layer: nn.Module, /, *args: object, **kwargs: object) -> object:
+    """A patch is made anew for each call, so a compiler that saw it would compile again."""
+    return vars(layer)["splitreel_patch"](*args, **kwargs)
 
 
 def _attend_with(kernel: Any, q: Any, k: Any, v: Any, heads: int, mask: Any = None, **options: Any) -> torch.Tensor:

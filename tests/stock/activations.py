@@ -8,10 +8,11 @@ from comfy.ldm.modules.attention import attention_pytorch
 from splitreel.benchmarks.allocator import CountingAllocator
 from splitreel.comfyui.families.ltx import tiny as ltx_tiny
 from splitreel.comfyui.families.ltx import transformer as ltx
+from splitreel.comfyui.worker.splitter import Splitter
 from splitreel.parallel.attention.chooser import Kernels
 from splitreel.parallel.group import Group
-from splitreel.parallel.hooks import replaced
 from splitreel.parallel.layout import Layout, Mesh
+from splitreel.parallel.packet import to_device
 from support.lagging_link import LaggingLink
 
 META = torch.device("meta")
@@ -25,6 +26,11 @@ def released_network(family):
     if family == "video":
         changes = {name: changes[name] for name in changes.keys() & ltx_tiny.CONFIGS["video"].keys()}
     return ltx_tiny.empty_transformer(family, torch.bfloat16, META, **changes).requires_grad_(False)
+
+
+@functools.cache
+def splitter_of(family):
+    return Splitter(ltx.Ltx(released_network(family)))
 
 
 def released_call(network, size, kind="text", batch=1):
@@ -45,23 +51,13 @@ def count(family, size, kind, batch, layout):
     network, layout = released_network(family), Layout.parse(layout) if layout else Layout()
     call = released_call(network, size, kind, batch)
     mesh = Mesh.of(Group(LaggingLink(), range(layout.workers), 0, META), layout)
-    to_device = ltx.to_device
-
-    # The model reads the mask's values, and the split looks for equal timesteps; meta tensors have none.
-    def all_but_the_mask(inputs, device):
-        return to_device(inputs, device) | {name: inputs[name] for name in inputs.keys() & {"denoise_mask"}}
-
-    def two_values(timesteps, return_inverse):
-        return timesteps.new_empty(2), torch.empty_like(timesteps, dtype=torch.long)
-
-    with (
-        torch.inference_mode(),
-        replaced(ltx, "to_device", all_but_the_mask),
-        replaced(torch, "unique", two_values),
-        CountingAllocator() as allocator,
-    ):
+    splitter = splitter_of(family)
+    call = splitter.family.for_sending(call)
+    with torch.inference_mode(), CountingAllocator() as allocator:
+        # The model reads the mask's values, and meta tensors have none.
+        inputs = to_device(call, META) | {name: call[name] for name in call.keys() & {"denoise_mask"}}
         if layout.workers == 1:
-            ltx.Ltx(network).forward(ltx.to_device(call, mesh.sequence.device))
+            splitter.family.forward(inputs)
         else:
-            ltx.Ltx(network).run_shard(call, mesh, Kernels("torch", check=False))
-    return allocator.peak, ltx.Ltx(network).activation_bytes(call, layout.for_rank(0))
+            splitter.run(inputs, mesh, Kernels("torch", check=False))
+    return allocator.peak, splitter.family.activation_bytes(call, layout.for_rank(0))

@@ -11,6 +11,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from splitreel.comfyui.families.ltx import tiny as ltx_tiny
 from splitreel.comfyui.families.ltx.transformer import Ltx
+from splitreel.comfyui.worker.splitter import Splitter
 from splitreel.parallel.attention.chooser import Kernels
 from splitreel.parallel.estimate import estimate
 from splitreel.parallel.group import Group
@@ -49,11 +50,11 @@ def dry_run(layout, rank, blocks):
         inputs = {"x": [video, audio], "timestep": sigma, "a_timestep": sigma, "context": text}
         inputs.update(attention_mask=None, transformer_options={"optimized_attention_override": as_on_a_gpu})
         with FlopCounterMode(display=False) as counter:
-            part = Ltx(model).run_shard(inputs, Mesh.of(group, layout), Kernels("torch", check=False))
+            video, _ = Splitter(Ltx(model)).run(inputs, Mesh.of(group, layout), Kernels("torch", check=False))
         topology = Topology(1.0, 1.0, 0.0, ("",) * layout.workers)
         return {
             "parameters": sum(weight.numel() for weight in model.parameters()),
-            "output": [list(part["video"].shape), part["video"].device.type],
+            "output": [list(video.shape), video.device.type],
             "collectives": group.traffic.collectives,
             "bytes": group.traffic.bytes_sent,
             "planned_bytes": estimate(layout, Ltx(model).workload(inputs), topology).bytes_sent,

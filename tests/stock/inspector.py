@@ -56,7 +56,7 @@ class Inspector(ModelRunner):
 
     def most_texts_kept(self, ctx):
         runners = [each for each in gc.get_objects() if issubclass(type(each), TransformerRunner)]
-        return max(len(runner.adapter._text_cache._entries) for runner in runners)
+        return max(len(runner.adapter._text._texts) for runner in runners)
 
     def torch_settings(self, ctx):
         return torch.backends.cuda.matmul.allow_fp16_accumulation

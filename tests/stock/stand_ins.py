@@ -363,12 +363,12 @@ def weight_function(model, network):
     model.patches["diffusion_model.proj_out.weight"] = [(*entry[:-1], lambda update: -0.5 * update)]
 
 
-def compile_blocks(a):
+def compile_blocks(a, fullgraph=False):
     """As KJNodes' node does, with a backend that needs no compiler."""
     model, network = a.clone(), a.get_model_object("diffusion_model")
     name = "blocks" if hasattr(network, "blocks") else "transformer_blocks"
     keys = [f"diffusion_model.{name}.{index}" for index in range(len(getattr(network, name)))]
-    set_torch_compile_wrapper(model, "aot_eager", keys=keys)
+    set_torch_compile_wrapper(model, "aot_eager", keys=keys, fullgraph=fullgraph)
     return model
 
 

@@ -16,7 +16,8 @@ from support.packs import skip_layers
 pytestmark = pytest.mark.comfyui
 
 SPLIT = {"devices": "cpu:2", "layout": "ulysses"}
-# By stand-in: how often a call gathers all tokens. Stock layers inside unknown code split again, and gather too.
+# By stand-in: how often a call gathers all tokens, before its output.
+# Stock layers inside unknown code split again, and gather too.
 SPLIT_CHANGES = {
     "by_position": 4,
     "by_batch": 4,
@@ -104,7 +105,7 @@ def test_a_patch_on_a_block_runs_split_and_gives_stocks_video_and_leaves_no_trac
         collectives = comfy.call("stock.inspector:last_collectives", devices=launcher["devices"])
         assert notices == []
         if launcher["layout"] == "ulysses":
-            assert collectives.get("gather", 0) == SPLIT_CHANGES[how] and collectives["ulysses_in"]
+            assert collectives["gather"] - 1 == SPLIT_CHANGES[how] and collectives["ulysses_in"]
 
 
 @pytest.mark.parametrize("how", UNSPLIT_CHANGES)

@@ -13,6 +13,7 @@ FAMILIES = ["video", "2.0", "2.3", "2.5"]
 HARD_KINDS = ["prime", "two_tokens", "inpaint", "guides_mask", "guides_hidden", "iclora"]
 
 
+ONE_GATHER = {"gather": 1}  # of the output
 MODES = ["auto", "replicate", "shard", "stream"]
 linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
@@ -164,7 +165,10 @@ def test_under_highvram_the_callers_copy_gives_way_and_comes_back(comfy):
 def test_an_ltx_2_block_takes_three_collectives_and_sends_no_video_for_audio(comfy):
     report = comfy.call("stock.calls:costs", name="2.5", parallel_config=on(4, "ulysses=4"))
     for cost in report["costs"]:
-        assert cost["collectives"] == dict.fromkeys(["ulysses_in", "ulysses_out", "replicated"], report["blocks"])
+        assert (
+            cost["collectives"]
+            == dict.fromkeys(["ulysses_in", "ulysses_out", "replicated"], report["blocks"]) | ONE_GATHER
+        )
         # To each of 3 peers: 13 audio tokens x 8 heads x (8 channels and a log-sum-exp), in float32.
         assert cost["bytes_sent"]["replicated"] == report["blocks"] * 3 * 13 * 8 * 9 * 4
         # And 10 of the 40 video tokens x Q, K and V x 2 of the 8 heads x 16 channels.
@@ -180,4 +184,4 @@ def test_where_a_model_allows_it_the_text_is_projected_once_and_again_when_it_ch
 def test_an_ltx_video_block_takes_two_collectives(comfy):
     report = comfy.call("stock.calls:costs", name="video", parallel_config=on(2, "ulysses=2"))
     for cost in report["costs"]:
-        assert cost["collectives"] == dict.fromkeys(["ulysses_in", "ulysses_out"], report["blocks"])
+        assert cost["collectives"] == dict.fromkeys(["ulysses_in", "ulysses_out"], report["blocks"]) | ONE_GATHER

@@ -4,13 +4,13 @@ import pytest
 
 pytestmark = pytest.mark.comfyui
 
-OWN_TOKENS = 16 * 34 * 60 // 8
+VIDEO = [1, 128, 16, 34, 60]
 
 
 def test_all_48_blocks_run_on_fake_cuda_tensors(comfy):
     run = comfy.call("stock.full_size:dry_run", layout="ulysses=8", rank=3, blocks=48)
-    assert run["parameters"] > 20e9 and run["output"] == [[1, 128, OWN_TOKENS], "cuda"]
-    assert run["collectives"] == {"ulysses_in": 48, "ulysses_out": 48, "replicated": 48}
+    assert run["parameters"] > 20e9 and run["output"] == [VIDEO, "cuda"]
+    assert run["collectives"] == {"ulysses_in": 48, "ulysses_out": 48, "replicated": 48, "gather": 1}
 
 
 @pytest.mark.parametrize(
@@ -20,8 +20,11 @@ def test_all_48_blocks_run_on_fake_cuda_tensors(comfy):
 def test_each_rank_sends_what_the_planner_and_the_projection_assume(comfy, layout, ranks):
     for rank in ranks:
         run = comfy.call("stock.full_size:dry_run", layout=layout, rank=rank, blocks=1)
-        assert run["output"] == [[1, 128, OWN_TOKENS], "cuda"]
-        assert sum(size for name, size in run["bytes"].items() if name != "replicated") == run["planned_bytes"]
+        assert run["output"] == [VIDEO, "cuda"]
+        assert (
+            sum(size for name, size in run["bytes"].items() if name not in ("replicated", "gather"))
+            == run["planned_bytes"]
+        )
 
 
 def test_little_work_is_done_again_on_every_rank(comfy):

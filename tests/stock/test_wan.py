@@ -106,13 +106,6 @@ def test_unknown_code_sees_all_tokens(comfy, kind, how):
     assert ['the option "patches"' in notice for notice in notices] == [True] * (how == "option")
 
 
-def test_a_compile_node(comfy):
-    def compiled(graph):
-        return graph.make("stock.stand_ins:compile_blocks", graph.model)
-
-    assert assert_as_stock(comfy, "t2v", TWO, steps=[compiled]) == []
-
-
 def test_the_experts_of_a_converted_graph_share_a_pool_and_the_second_is_read_ahead(comfy):
     comfy.run(WanGraph("experts", None, "stock", cfg=1.0).prompt)
     prompt = WanGraph("experts", None, "launched", cfg=1.0).prompt
@@ -143,7 +136,7 @@ def test_a_decode_equals_stock(comfy, count, name):
 @pytest.mark.parametrize(("layout", "rank"), [("ulysses=8", 0), ("ulysses=8", 7), ("ring=2 ulysses=4", 3)])
 def test_the_14b_runs_on_fake_cuda_tensors_for_8_ranks(comfy, layout, rank):
     run = comfy.call("stock.wan_sizes:dry_run", layout=layout, rank=rank, blocks=40)
-    assert run["parameters"] > 14e9 and run["output"] == (None if rank else [[1, 16, 21, 90, 160], "cuda"])
+    assert run["parameters"] > 14e9 and run["output"] == [[1, 16, 21, 90, 160], "cuda"]
     assert [run["collectives"][name] for name in ("ulysses_in", "ulysses_out", "gather")] == [40, 40, 1]
     assert sum(size for name, size in run["bytes"].items() if name != "gather") == run["planned_bytes"]
 

@@ -17,7 +17,7 @@ from splitreel.comfyui.caller import read_ahead
 from splitreel.comfyui.caller.fallback import Fallback, notices_of
 from splitreel.comfyui.caller.model_proxy import launch_model
 from splitreel.comfyui.caller.vae_proxy import launch_vae
-from splitreel.comfyui.families.ltx.tiny import randomise
+from splitreel.comfyui.family import randomise
 from splitreel.comfyui.shared import installation
 from splitreel.parallel.weights.checkpoint import read_header
 from splitreel.workers.caller.config import ParallelConfig

@@ -15,6 +15,7 @@ from splitreel.benchmarks.allocator import CountingAllocator
 from splitreel.benchmarks.machines import MACHINES
 from splitreel.benchmarks.synthetic import write_checkpoint
 from splitreel.comfyui.families.wan.transformer import Wan
+from splitreel.comfyui.worker.splitter import Splitter
 from splitreel.parallel.attention.chooser import Kernels
 from splitreel.parallel.estimate import estimate
 from splitreel.parallel.group import Group
@@ -49,11 +50,11 @@ def dry_run(layout, rank, blocks):
         model = Wan(released_network("t2v", group.device, num_layers=blocks))
         call = released_call("t2v", "720p", group.device)
         with FlopCounterMode(display=False) as counter:
-            video = model.run_shard(call, Mesh.of(group, layout), Kernels("torch", check=False))["video"]
+            video = Splitter(model).run(call, Mesh.of(group, layout), Kernels("torch", check=False))
         topology = Topology(1.0, 1.0, 0.0, ("",) * layout.workers)
         return {
             "parameters": sum(weight.numel() for weight in model.network.parameters()),
-            "output": None if video is None else [list(video.shape), video.device.type],
+            "output": [list(video.shape), video.device.type],
             "collectives": group.traffic.collectives,
             "bytes": group.traffic.bytes_sent,
             "planned_bytes": estimate(layout, model.workload(call), topology).bytes_sent,
@@ -71,7 +72,7 @@ def count(name, layout, batch=1):
         if layout.workers == 1:
             model.forward(to_device(call, META))
         else:
-            model.run_shard(to_device(call, META), mesh, Kernels("torch", check=False))
+            Splitter(model).run(to_device(call, META), mesh, Kernels("torch", check=False))
     return allocator.peak, model.activation_bytes(call, layout.for_rank(0))
 
 

@@ -14,6 +14,7 @@ import torch
 from splitreel.benchmarks import decode, ltx_files, wan_files
 from splitreel.benchmarks.harness import Settings
 from splitreel.comfyui.families.ltx import tiny as ltx_tiny
+from splitreel.comfyui.family import randomise
 from splitreel.parallel.hooks import replaced
 
 _VIDEO_HEAD_DIM = ltx_tiny.CONFIGS["2.5"]["attention_head_dim"]
@@ -23,7 +24,7 @@ _TYPES = [gguf.GGMLQuantizationType[name] for name in ("Q8_0", "Q4_0", "Q5_1", "
 def write_gguf(name, family, **changes):
     """The linear layers take five types by turns."""
     if family == "wan":
-        network, config = ltx_tiny.randomise(wan_files.empty_transformer()), {"num_heads": 5, "text_dim": 48}
+        network, config = randomise(wan_files.empty_transformer()), {"num_heads": 5, "text_dim": 48}
     else:
         network, config = ltx_tiny.transformer(family, **changes), ltx_tiny.CONFIGS[family] | changes
     path = Path(folder_paths.models_dir, "diffusion_models", name)

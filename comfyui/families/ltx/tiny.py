@@ -9,6 +9,8 @@ import torch
 from comfy.ldm.lightricks.av_model import LTXAVModel
 from comfy.ldm.lightricks.model import LTXVModel
 
+from ...family import randomise
+
 _VIDEO = {
     "num_layers": 2,
     "num_attention_heads": 4,
@@ -73,18 +75,6 @@ def empty_transformer(family: str, dtype: torch.dtype, device: torch.device | st
 
 def transformer(family: str, **changes: Any) -> Any:
     return randomise(empty_transformer(family, torch.float32, "cpu", **changes))
-
-
-def randomise(module: Any, seed: int = 0) -> Any:
-    """Weights that keep activations near 1, so that no layer's mistake can hide."""
-    generator = torch.Generator().manual_seed(seed)
-    for name, weight in module.state_dict().items():
-        noise = torch.randn(weight.shape, generator=generator)
-        if weight.ndim >= 2 and name.endswith("weight"):
-            weight.copy_(noise * weight[0].numel() ** -0.5)
-        elif weight.ndim and weight.is_floating_point():
-            weight.copy_(noise * 0.1 + (name.endswith("weight") or "std-of" in name))
-    return module.requires_grad_(False).eval()
 
 
 def text_width(model: Any) -> int:

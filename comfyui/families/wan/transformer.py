@@ -4,23 +4,17 @@ from __future__ import annotations
 
 import math
 from functools import partial
-from typing import Any, TypedDict
 
 import comfy.ops
 import torch
 from comfy.ldm.wan import model as wan
-from torch import nn
+from torch import Tensor, nn
 
 from ....models.costs import Activations
-from ....parallel.attention.chooser import Kernels
 from ....parallel.estimate import Workload
-from ....parallel.group import take
-from ....parallel.layout import Layout, Mesh
-from ....parallel.packet import map_leaves
-from ...family import Arguments, ComfyModel
-from ...worker.patches import Patches
-from ..ltx.tiny import randomise
-from .split import Split
+from ....parallel.layout import Layout
+from ...family import Arguments, Cut, Family, Part, SplitPlan, randomise
+from ...step import Forward, Step
 
 # These work on each token alone between their blocks. Any other class is a variant, and gets all tokens there.
 _BY_TOKEN = ("WanModel", "VaceWanModel", "CameraWanModel", "SCAILWanModel", "SCAIL2WanModel")
@@ -28,22 +22,32 @@ _COUNTS = Activations(9.6, 9.1, 23.2, 23.2, whole=1.1, before_blocks=3.2, own_pe
 _PASSES, _LAUNCHES = 40, 45  # of a block: the vectors that norms and modulation move per token, and the launches
 
 
-class WanShard(TypedDict):
-    samples: range
-    video: torch.Tensor | None  # from the first of the ranks that share these samples
-
-
-class Wan(ComfyModel[WanShard]):
+class Wan(Family):
     @staticmethod
-    def serves(network: Any) -> bool:
-        is_stock = isinstance(network, wan.WanModel) and type(network).__module__.startswith("comfy.")
-        return is_stock and type(network.blocks[0].self_attn) is wan.WanSelfAttention
+    def serves(network: object) -> bool:
+        if not (isinstance(network, wan.WanModel) and type(network).__module__.startswith("comfy.")):
+            return False
+        return type(network.blocks[0].self_attn) is wan.WanSelfAttention
 
-    def __init__(self, network: Any) -> None:
+    def __init__(self, network: wan.WanModel) -> None:
         super().__init__(network)
-        self.blocks, self.widest_layer, self.on_demand = list(network.blocks), network.blocks[0].ffn[-1], []
+        self.blocks = list(network.blocks)
+        self.widest_layer = network.blocks[0].ffn[-1]
         self.is_variant = type(network).__name__ not in _BY_TOKEN
         self._vace = {after: network.vace_blocks[i] for after, i in getattr(network, "vace_layers_mapping", {}).items()}
+
+    def plan(self) -> SplitPlan:
+        followers: dict[str, Cut] = {"e": partial(_own_timesteps, 4), "freqs": Step.own}
+        parts = {
+            wan.WanAttentionBlock: Part("x", followers, is_block=True, accepts=_has_all_positions),
+            wan.VaceWanAttentionBlock: Part("c", followers | {"x": Step.own}, outputs=(0, 1), is_block=True),
+            wan.WanSelfAttention: Part("x", {"freqs": Step.own}, Step.self_attention, accepts=_has_all_positions),
+            wan.WanT2VCrossAttention: Part(),
+            wan.WanI2VCrossAttention: Part(),
+            wan.WanFeedForward: Part(),
+        }
+        modules = [each for block in self.all_blocks for each in (block, *block.children()) if type(each) in parts]
+        return SplitPlan({each: parts[type(each)] for each in modules}, [(self.network.head, "forward", _head)])
 
     @property
     def all_blocks(self) -> list[nn.Module]:
@@ -84,23 +88,6 @@ class Wan(ComfyModel[WanShard]):
         beside = vectors * self.network.dim * work.element_size
         return beside + _COUNTS.peak_bytes(work, layout, arguments["context"].shape[1], by_frame and layout.workers > 1)
 
-    def run_shard(self, arguments: Arguments, mesh: Mesh, kernels: Kernels, patches: Patches | None = None) -> WanShard:
-        size, options = len(arguments["x"]), arguments["transformer_options"]
-
-        def of_samples(leaf: Any) -> Any:
-            is_batch = isinstance(leaf, torch.Tensor) and leaf.ndim and len(leaf) == size
-            return take(leaf, 0, mesh.samples(size)) if is_batch else leaf
-
-        with Split(mesh, kernels, patches, not self.is_variant).applied(self.all_blocks, self.network.head, options):
-            output = self.forward(map_leaves(arguments, of_samples) | {"transformer_options": options})
-        return self.shard_of(output, arguments, mesh)
-
-    def shard_of(self, output: Any, arguments: Arguments, mesh: Mesh) -> WanShard:
-        return WanShard(samples=mesh.samples(len(arguments["x"])), video=output if mesh.sequence.rank == 0 else None)
-
-    def merge(self, shards: list[WanShard], arguments: Arguments) -> Any:
-        return torch.cat([shard["video"] for shard in shards if shard["video"] is not None]).to(arguments["x"].device)
-
     def tiny(self, num_ranks: int) -> tuple[nn.Module, Arguments]:
         sizes: Arguments = {"dim": 48, "ffn_dim": 64, "num_heads": 3, "num_layers": 2, "in_dim": 16, "text_dim": 8}
         sizes |= {"vace_layers": 2, "vace_in_dim": 8} if self._vace else {}
@@ -123,8 +110,21 @@ class Wan(ComfyModel[WanShard]):
             call |= {"vace_context": control, "vace_strength": [1.0]}
         return call
 
-    def error(self, shard: WanShard, output: Any) -> float:
-        return 0.0 if shard["video"] is None else (shard["video"] - output).abs().nan_to_num(1.0).max().item()
+
+def _has_all_positions(_step: Step, call: Arguments) -> bool:
+    return call["x"].shape[1] == call["freqs"].shape[1]
+
+
+def _head(step: Step, forward: Forward, x: Tensor, e: Tensor) -> Tensor:
+    return step.gather(forward(step.own(x), _own_timesteps(3, step, e)))
+
+
+def _own_timesteps(ndim_by_frame: int, step: Step, e: Tensor) -> Tensor:
+    """The model spreads a timestep for each frame over all tokens, which a part of them cannot do for itself."""
+    if e.ndim < ndim_by_frame or e.shape[1] == 1:
+        return e
+    frames = torch.arange(e.shape[1], device=e.device)[None]
+    return e[:, step.own(wan.repeat_e(frames, e.new_empty(0, step.num_tokens)))[0]]
 
 
 def _small_noise(num_ranks: int) -> tuple[partial[torch.Tensor], tuple[int, int, int]]:

@@ -1,0 +1,81 @@
+"""The text's keys and values, which every rank would otherwise project in full at every step.
+
+They are kept between steps where a model allows it. Otherwise the ranks divide the text's rows, if their link is quick.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import MethodType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ...parallel.group import take
+from ...parallel.hooks import replaced
+from ...parallel.layout import Mesh
+from ...parallel.topology import Topology
+from ..family import Family
+
+_MOST_TEXTS = 3  # a prompt, its negative, and both in one batch
+_LEAST_GAIN = 2  # of the time saved, over that of the all-gather: ranks also wait for each other there
+
+
+class TextProjections:
+    def __init__(self, family: Family) -> None:
+        self._family = family
+        self._texts: list[tuple[Tensor, range, dict[nn.Module, Tensor]]] = []
+        self.project: Callable[[nn.Linear, Tensor], Tensor] | None = None  # in the present call
+        for layer in family.text_layers:
+            vars(layer).update(forward=MethodType(_forward, layer), splitreel_text=self)
+
+    def clear(self) -> None:
+        self._texts.clear()
+
+    @contextmanager
+    def applied(
+        self, text: Tensor, mesh: Mesh, topology: Topology, spare_bytes: Callable[[], int] | None
+    ) -> Iterator[None]:
+        """Around a call. Without `spare_bytes` nothing is kept, as a patch may give the layers other texts."""
+        kept = self._kept_for(text, mesh.samples(len(text)), spare_bytes) if spare_bytes else None
+
+        def project(layer: nn.Linear, rows: Tensor) -> Tensor:
+            if kept is None:
+                return _divided(layer, rows, mesh, topology)
+            if layer not in kept:
+                kept[layer] = type(layer).forward(layer, rows)
+            return kept[layer]
+
+        # Whether a rank has room to keep them is its own affair, so it must not decide on an exchange.
+        is_refused = kept is None and spare_bytes is not None and self._family.is_text_constant
+        with replaced(self, "project", None if is_refused else project):
+            yield
+
+    def _kept_for(self, text: Tensor, samples: range, spare_bytes: Callable[[], int]) -> dict[nn.Module, Tensor] | None:
+        """A worker gets the very same tensor for as long as the text stays."""
+        kept = next((kept for other, those, kept in self._texts if other is text and those == samples), None)
+        if kept is None and self._family.is_text_constant and len(self._texts) < _MOST_TEXTS:
+            width = sum(layer.out_features for layer in self._family.text_layers)
+            if len(samples) * text.shape[1] * text.element_size() * width <= spare_bytes():
+                self._texts.append((text, samples, kept := {}))
+        return kept
+
+
+def _forward(layer: Any, rows: Tensor) -> Tensor:
+    project = layer.splitreel_text.project
+    return project(layer, rows) if project else type(layer).forward(layer, rows)
+
+
+def _divided(layer: nn.Linear, rows: Tensor, mesh: Mesh, topology: Topology) -> Tensor:
+    group = mesh.sequence
+    bandwidth, latency = topology.link(mesh.layout.ranks, group.size)
+    values = math.prod(rows.shape[:-1]) * layer.out_features * (1 - 1 / group.size)  # that the others would compute
+    seconds_saved = 2 * values * layer.in_features / topology.flops
+    if seconds_saved <= _LEAST_GAIN * (latency + values * rows.element_size() / bandwidth):
+        return type(layer).forward(layer, rows)
+    runs = mesh.token_runs(rows.shape[1])
+    shard: torch.Tensor = type(layer).forward(layer, take(rows, 1, runs[group.rank]))
+    return group.all_gather(shard, 1, [len(run) for run in runs], "text")

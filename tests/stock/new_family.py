@@ -32,4 +32,4 @@ def compare(parallel_config):
     stock = comfy.sd.load_diffusion_model(path)
     launched, call = launch_model(stock, config), toy.Toy(stock.model.diffusion_model).small_call({}, 4)
     error = difference(run(launched, call), run(stock, call))
-    return error["absolute"], launched.dispatcher.handle.costs[0]["collectives"]
+    return error["absolute"], launched.link.handle.costs[0]["collectives"]

@@ -83,7 +83,7 @@ class Rank:
             self.runner = self.cache._runners["model"] = ComfyRunner(self.ctx, source or int8_source(blocks))
         self.runner.adapter.check_split = lambda ctx: None
         self.network = self.runner.adapter.weights.model
-        self.block = sum(weight.nbytes for weight in self.runner.adapter.model.blocks[0].state_dict().values())
+        self.block = sum(weight.nbytes for weight in self.runner.adapter.family.blocks[0].state_dict().values())
 
     def _budgets(self, free, *sizes):
         mine = self.profile.capacity(self.ctx.group.rank)

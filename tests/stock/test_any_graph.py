@@ -95,6 +95,7 @@ def notices_of_change(comfy, how, launchers):
 
 
 @pytest.mark.parametrize("how", SPLIT_CHANGES)
+@pytest.mark.release_except("by_position", "wrapping_module", "block_patch", "known_mask", "merge")
 def test_a_patch_on_a_block_runs_split_and_gives_stocks_video_and_leaves_no_trace(comfy, how):
     # A layout that divides the batch must give way where a patch needs all of it.
     launchers = [
@@ -109,6 +110,7 @@ def test_a_patch_on_a_block_runs_split_and_gives_stocks_video_and_leaves_no_trac
 
 
 @pytest.mark.parametrize("how", UNSPLIT_CHANGES)
+@pytest.mark.release_except("by_rank", "class_method", "edited_weight", "setting_on_late")
 def test_other_code_runs_unsplit_and_gives_stocks_video_and_is_named_and_leaves_no_trace(comfy, how):
     for (notice,) in notices_of_change(comfy, how, [SPLIT, SPLIT]):
         assert notice.startswith("Sampling runs unsplit") and UNSPLIT_CHANGES[how] in notice
@@ -118,6 +120,7 @@ def test_other_code_runs_unsplit_and_gives_stocks_video_and_is_named_and_leaves_
 @pytest.mark.parametrize(
     "launcher", [{"weights": "shard"}, {"weights": "stream", "layout": "ring"}, {"layout": "single"}]
 )
+@pytest.mark.release_except("launcher0-around", "launcher2-known")
 def test_patches_work_with_other_weights_modes_and_layouts(comfy, how, launcher):
     assert list(notices_of_change(comfy, how, [SPLIT | launcher] * 2)) == [[], []]
 
@@ -188,6 +191,7 @@ def test_a_patch_on_another_branch_leaves_this_one_split(comfy):
     assert not notices and calls and error(comfy, "launched", "stock") <= 1e-4
 
 
+@pytest.mark.release
 def test_a_compile_node_compiles_the_workers_blocks_once(comfy):
     seed, graphs = comfy.fresh_seed(), []
 
@@ -238,6 +242,7 @@ def test_a_launched_model_saves_the_same_file(comfy):
         ("other_dtype", None),
     ],
 )
+@pytest.mark.release_except("before")
 def test_a_changed_vae_gives_stocks_frames(comfy, how, named, place):
     for name, launched in [("stock", False), ("launched", True)]:
         graph = LtxGraph("2.3")

@@ -7,6 +7,7 @@ pytestmark = pytest.mark.comfyui
 VIDEO = [1, 128, 16, 34, 60]
 
 
+@pytest.mark.release
 def test_all_48_blocks_run_on_fake_cuda_tensors(comfy):
     run = comfy.call("stock.full_size:dry_run", layout="ulysses=8", rank=3, blocks=48)
     assert run["parameters"] > 20e9 and run["output"] == [VIDEO, "cuda"]
@@ -17,6 +18,7 @@ def test_all_48_blocks_run_on_fake_cuda_tensors(comfy):
     ("layout", "ranks"),
     [("ulysses=8 chunks=2", range(8)), ("ring=2 ulysses=4", [0, 7]), ("ring=8", [7]), ("ring=8 relay", [7])],
 )
+@pytest.mark.release_except("ranks0")
 def test_each_rank_sends_what_the_planner_and_the_projection_assume(comfy, layout, ranks):
     for rank in ranks:
         run = comfy.call("stock.full_size:dry_run", layout=layout, rank=rank, blocks=1)

@@ -78,11 +78,13 @@ def assert_same_video(comfy, name, build, launchers, before=None):
 
 
 @pytest.mark.parametrize("name", ["video", "2.0", "2.3", "2.5"])
+@pytest.mark.release_except("video", "2.5")
 def test_every_family_gives_stocks_video_on_1_to_4_workers(comfy, name):
     assert_same_video(comfy, name, image_to_video, [on(count) for count in (1, 2, 3, 4)])
 
 
 @pytest.mark.parametrize("build", [two_stages, ic_lora, inpainting, every_guidance], ids=lambda build: build.__name__)
+@pytest.mark.release_except("two_stages")
 def test_larger_graphs_give_stocks_video(comfy, build):
     assert_same_video(comfy, "2.5", build, [on(3)])
 

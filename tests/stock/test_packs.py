@@ -60,11 +60,13 @@ def assert_split_as_stock(server, loaders=(), patches=(), launcher=(), **options
         (packs.gguf_advanced, "2.5"),
     ],
 )
+@pytest.mark.release_except("kj_loaders")
 def test_a_loader_runs_split(server, loader, family):
     assert_split_as_stock(server, [loader], [packs.power_lora] * (family == "2.5"), family=family)
 
 
 @pytest.mark.parametrize("weights", ["auto", "shard", "stream"])
+@pytest.mark.release_except("auto")
 def test_a_gguf_file_runs_split_with_and_without_a_lora_and_is_not_copied(server, weights):
     for patches in ([LtxGraph.lora], []):
         assert_split_as_stock(
@@ -92,6 +94,7 @@ def test_a_gguf_file_runs_split_with_and_without_a_lora_and_is_not_copied(server
         packs.multimodal,
     ],
 )
+@pytest.mark.release_except("nag", "multimodal")
 def test_a_patch_runs_split_and_acts(server, patch):
     run(server, "without", None)
     assert_split_as_stock(server, patches=[patch])
@@ -101,6 +104,7 @@ def test_a_patch_runs_split_and_acts(server, patch):
 @pytest.mark.parametrize(
     "patch", [packs.chunked, packs.torch_settings, packs.preview, packs.triton_vae, packs.lightricks_tiles]
 )
+@pytest.mark.release_except("chunked")
 def test_a_node_for_speed_or_memory_runs_split(server, patch):
     assert_split_as_stock(server, patches=[patch])
 
@@ -118,6 +122,7 @@ def test_int8_convolutions_give_other_frames_so_they_decode_unsplit(server):
 
 
 @pytest.mark.parametrize("cfg", [1.0, 3.0])
+@pytest.mark.release_except("3.0")
 def test_nag_keeps_the_batch_whole(server, cfg):
     run(server, "stock", None, [packs.nag], cfg=cfg)
     for layout in ("batch", "ring"):
@@ -126,6 +131,7 @@ def test_nag_keeps_the_batch_whole(server, cfg):
 
 
 @pytest.mark.parametrize(("guider", "attention"), [(packs.stg, packs.sage), (packs.multimodal, packs.sage_forward)])
+@pytest.mark.release_except("stg-sage")
 def test_all_of_them_together_run_split(server, guider, attention):
     patches = [
         packs.power_lora,
@@ -170,12 +176,14 @@ def wan_sage(graph):
 
 @pytest.mark.parametrize("kind", ["t2v", "i2v"])
 @pytest.mark.parametrize("steps", [[wan_nag], [wan_sage], [wan_sage, wan_nag, wan_chunked]])
+@pytest.mark.release_except("steps0-t2v")
 def test_patches_of_wan_run_split(server, steps, kind):
     server.call("stock.wan_calls:write_files")
     assert assert_as_stock(server, kind, {"devices": "cpu:3", "layout": "ulysses"}, steps=steps) == []
 
 
 @pytest.mark.parametrize("weights", ["auto", "stream"])
+@pytest.mark.release
 def test_wan_from_a_gguf_file_runs_split_with_a_lora(server, weights):
     def lora(graph):
         return graph.LoraLoaderModelOnly(model=graph.model, lora_name=wan_file("lora"), strength_model=0.8)
@@ -188,6 +196,7 @@ def test_wan_from_a_gguf_file_runs_split_with_a_lora(server, weights):
 
 
 @pytest.mark.parametrize("build", graphs.GRAPHS)
+@pytest.mark.release_except("plain", "kj_loaders")
 def test_a_converted_prompt_gives_stocks_frames(server, build):
     prompt = build()[0].prompt
     server.run(without_launchers(prompt))
@@ -207,6 +216,7 @@ def test_a_converted_prompt_gives_stocks_frames(server, build):
         (packs.reference_identity, '"LTXReferenceEnable" (10S-Comfy-nodes)'),
     ],
 )
+@pytest.mark.release_except("overlap")
 def test_an_identity_node_gives_stocks_video_and_is_named(server, patch, named):
     """Last, as their patches stay for the life of the process."""
     (notice,) = run(server, "launched", {"devices": "cpu:2"}, after=[patch])

@@ -23,6 +23,7 @@ UNEVEN = [
 
 
 @pytest.mark.parametrize("profile", MACHINES)
+@pytest.mark.release_except("2 x 3060")
 def test_the_usual_job_fits_and_moves_only_what_does_not(comfy, profile):
     """The allocator raises if the job does not fit."""
     reports = comfy.call("stock.released:usual_job", profile=profile)
@@ -32,6 +33,7 @@ def test_the_usual_job_fits_and_moves_only_what_does_not(comfy, profile):
         assert report["misfit"] <= report["moved"] <= report["misfit"] + 2 * report["block"]
 
 
+@pytest.mark.release
 def test_the_job_still_fits_where_int8_has_no_fused_kernel(comfy):
     first, second = comfy.call("stock.released:without_fused_kernels", profile="2 x 3060")
     assert 0 < first < second < 14e9  # of 18.6 GB in the blocks
@@ -39,6 +41,7 @@ def test_the_job_still_fits_where_int8_has_no_fused_kernel(comfy):
 
 @pytest.mark.parametrize("kind", ["text", "image", "inpaint"])
 @pytest.mark.parametrize("family", ["video", "2.5"])
+@pytest.mark.release_except("2.5-text")
 def test_the_estimate_of_activations_is_never_below_their_peak_nor_a_quarter_above(comfy, family, kind):
     for layout, batch in [*((layout, 1) for layout in LAYOUTS), ("", 2), ("batch=2", 2)]:
         peak, estimate = comfy.call(
@@ -48,6 +51,7 @@ def test_the_estimate_of_activations_is_never_below_their_peak_nor_a_quarter_abo
 
 
 @pytest.mark.parametrize("layout", UNEVEN)
+@pytest.mark.release
 def test_the_estimate_holds_for_a_large_and_a_small_share(comfy, layout):
     peak, estimate = comfy.call(
         "stock.activations:count", family="2.5", size="720p", kind="text", batch=1, layout=layout
@@ -55,6 +59,7 @@ def test_the_estimate_holds_for_a_large_and_a_small_share(comfy, layout):
     assert peak <= estimate
 
 
+@pytest.mark.release
 def test_a_lora_change_and_a_shortage_move_only_their_own_bytes(comfy):
     report = comfy.call("stock.released:changes")
     assert report["first"][0] == BLOCKS * FACTORS and report["first"][1] > 19e9
@@ -67,6 +72,7 @@ def test_a_lora_change_and_a_shortage_move_only_their_own_bytes(comfy):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs sparse files and /proc")
+@pytest.mark.release
 def test_a_42_gb_file_makes_a_split_step_in_under_6_gb_of_private_memory(comfy):
     name = "diffusion_models/sparse.safetensors"
     comfy.post("/splitreel/stop")  # other tests' pools would count too

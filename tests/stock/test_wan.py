@@ -23,6 +23,7 @@ def compare(comfy, name, config=TWO, **options):
 
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("count", [1, 2, 3, 4])
+@pytest.mark.release_except("2-t2v", "2-experts", "3-i2v")
 def test_a_graph_equals_stock(comfy, count, kind):
     devices = f"cpu:{count}"
     comfy.call("stock.wan_calls:narrow_workers", devices=devices)
@@ -54,6 +55,7 @@ def test_a_block_takes_two_collectives(comfy):
 @pytest.mark.parametrize(
     ("name", "gathers"), [("camera", 1), ("scail", 1), ("s2v", 2), ("humo", 6), ("dancer", 2), ("animate", 5)]
 )
+@pytest.mark.release_except("camera")
 def test_a_variant_is_split(comfy, name, gathers):
     result = compare(comfy, name, batch=1)
     assert result["absolute"] <= 1e-4 and result["collectives"]["gather"] == gathers
@@ -74,6 +76,7 @@ def test_a_variant_that_fails_its_comparison_runs_unsplit(comfy):
 
 
 @pytest.mark.parametrize("weights", ["auto", "shard", "stream"])
+@pytest.mark.release_except("auto")
 def test_fp8_and_a_lora(comfy, weights):
     def lora(graph):
         return graph.LoraLoaderModelOnly(model=graph.model, lora_name=wan_file("lora"), strength_model=0.8)
@@ -88,6 +91,7 @@ def test_fp8_and_a_lora(comfy, weights):
 
 
 @pytest.mark.parametrize("kind", ["t2v", "vace"])
+@pytest.mark.release
 def test_skip_layer_guidance_that_skips_the_first_block(comfy, kind):
     def skip(graph):
         settings = {"scale": 2.0, "start_percent": 0.0, "end_percent": 1.0, "rescaling_scale": 0.0}
@@ -98,6 +102,7 @@ def test_skip_layer_guidance_that_skips_the_first_block(comfy, kind):
 
 @pytest.mark.parametrize("kind", ["5b", "vace"])
 @pytest.mark.parametrize("how", ["block", "self_attn", "self_attn.q", "ffn", "option"])
+@pytest.mark.release_except("block-vace")
 def test_unknown_code_sees_all_tokens(comfy, kind, how):
     comfy.call("stock.wan_calls:narrow_workers", devices="cpu:2")
     notices = assert_as_stock(
@@ -122,6 +127,7 @@ def test_the_experts_of_a_converted_graph_share_a_pool_and_the_second_is_read_ah
 
 @pytest.mark.parametrize("name", ["2.1", "2.2"])
 @pytest.mark.parametrize("count", [1, 2, 3, 4])
+@pytest.mark.release_except("2-2.1")
 def test_a_decode_equals_stock(comfy, count, name):
     config = {"devices": f"cpu:{count}", "layout": "ulysses"}
     comfy.call("stock.wan_calls:narrow_workers", devices=config["devices"])
@@ -134,6 +140,7 @@ def test_a_decode_equals_stock(comfy, count, name):
 
 
 @pytest.mark.parametrize(("layout", "rank"), [("ulysses=8", 0), ("ulysses=8", 7), ("ring=2 ulysses=4", 3)])
+@pytest.mark.release
 def test_the_14b_runs_on_fake_cuda_tensors_for_8_ranks(comfy, layout, rank):
     run = comfy.call("stock.wan_sizes:dry_run", layout=layout, rank=rank, blocks=40)
     assert run["parameters"] > 14e9 and run["output"] == [[1, 16, 21, 90, 160], "cuda"]
@@ -141,12 +148,14 @@ def test_the_14b_runs_on_fake_cuda_tensors_for_8_ranks(comfy, layout, rank):
     assert sum(size for name, size in run["bytes"].items() if name != "gather") == run["planned_bytes"]
 
 
+@pytest.mark.release
 def test_little_work_is_done_again_on_every_rank(comfy):
     whole, share = (comfy.call("stock.wan_sizes:dry_run", layout=text, rank=0, blocks=2) for text in ("", "ulysses=8"))
     assert 1 <= 8 * share["flops"] / whole["flops"] < 1.02
 
 
 @pytest.mark.parametrize("name", ["t2v", "i2v", "vace", "5b"])
+@pytest.mark.release_except("t2v")
 def test_the_estimate_of_activations_is_never_below_their_peak_nor_a_quarter_above(comfy, name):
     layouts = ["", "ulysses=2", "ulysses=8 chunks=4", "ring=2", "ring=2 ulysses=4", "ulysses=2 shares=70:30"]
     for layout in layouts:
@@ -154,6 +163,7 @@ def test_the_estimate_of_activations_is_never_below_their_peak_nor_a_quarter_abo
         assert peak <= estimate <= 1.25 * peak, layout
 
 
+@pytest.mark.release
 def test_the_14b_in_fp8_fits_two_3090s(comfy):
     """The allocator raises if a step does not fit."""
     small, large = comfy.call("stock.wan_sizes:fp8_steps", profile="2 x 3090")

@@ -83,7 +83,8 @@ class Splitter:
             return None
         part, positional = self._plan.parts[block], _by_name(block, args)
         arguments = positional | kwargs
-        arguments[part.stream] = _own_stream(step, arguments[part.stream], part)
+        # A copy is contiguous, so the first block shares the others' compiled graph.
+        arguments[part.stream] = _own_stream(step, arguments[part.stream], copy=True)
         for name, cut in part.followers.items():
             if (whole := arguments.get(name)) is not None:
                 if id(whole) not in self._shards:
@@ -96,7 +97,7 @@ class Splitter:
     ) -> Arguments:
         """A known patch gets this rank's tokens, even if it then skips its block. An unknown one gets all."""
         block, was_whole = self.family.blocks[index], step.is_whole
-        own = partial(_own_stream, step, part=self._plan.parts.get(block, Part()))
+        own = partial(_own_stream, step, copy=self._plan.parts.get(block, Part()).works_in_place)
         if index not in step.whole_blocks:
             return patch(arguments if step.is_whole else arguments | {"img": own(arguments["img"])}, extras)
         if not was_whole:
@@ -123,7 +124,7 @@ class Splitter:
         whole = streams(arguments[part.stream])[0]
         attention = step.attention_for(whole.shape[step.token_axis])
         with replaced(step, "attention", attention), replaced(step, "is_whole", False):
-            arguments[part.stream] = _own_stream(step, arguments[part.stream], part)
+            arguments[part.stream] = _own_stream(step, arguments[part.stream], part.works_in_place)
             arguments |= {
                 name: cut(step, arguments[name])
                 for name, cut in part.followers.items()
@@ -182,12 +183,12 @@ def _outside_blocks(wrapper: Wrapper, method: Callable[..., object], /, *args: o
     return method(*args, **kwargs) if step is None or step.is_whole else wrapper(step, method, *args, **kwargs)
 
 
-def _own_stream(step: Step, stream: Output, part: Part) -> Output | tuple[Tensor, ...]:
+def _own_stream(step: Step, stream: Output, copy: bool) -> Output | tuple[Tensor, ...]:
     """What passes from block to block, with this rank's tokens."""
     tokens, *others = streams(stream)
     step.count(tokens.shape[step.token_axis])
     if (shard := step.own(tokens)).shape != tokens.shape:
-        tokens = shard.clone(memory_format=torch.contiguous_format) if part.works_in_place else shard
+        tokens = shard.clone(memory_format=torch.contiguous_format) if copy else shard
     return tokens if isinstance(stream, Tensor) else (tokens, *others)
 
 

@@ -105,6 +105,7 @@ def nccl(monkeypatch):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setattr(torch.distributed, "is_nccl_available", lambda: True)
     monkeypatch.setattr(pool_module, "rendezvous", lambda *_: None)
+    monkeypatch.setattr(Executor, "_settle_speeds", lambda *_: None)
     for name, method in (("_join", join), ("_read", lambda *_: None), ("_watch", lambda _: None)):
         monkeypatch.setattr(Pool, name, method)
     return executor, outcomes, tries

@@ -38,7 +38,13 @@ def in_patcher(patcher: Any) -> Iterator[Cause]:
 def in_weight_patches(patches: WeightPatches) -> Iterator[Cause]:
     for key in loras.unsendable(patches):
         fix = "Ordinary LoRAs work. For a merge of quantised models, save it and load that"
-        yield Cause(f"the weight patch on {key}", fix=fix)
+        if any(loras._reshapes(patch, key) for _, patch, *_ in patches[key]):
+            fix = "It changes that weight's shape, so save the patched model with ModelSave and load that file"
+        yield Cause(f"the weight patch on {key}", fix=fix, is_in=functools.partial(_has_unsendable_patch, key))
+
+
+def _has_unsendable_patch(key: str, patcher: Any) -> bool:
+    return any(loras.unsendable({key: patcher.patches.get(key, [])}))
 
 
 def in_changes(changes: Iterable[Change], patched_by_others: Container[str] = ()) -> Iterator[Cause]:

@@ -33,6 +33,11 @@ class Cause:
     loader_of: str | None = None  # the launcher's input, if the cause lies in how that was loaded
     is_in: Callable[[Any], object] | None = None  # whether a patcher has it; the first node to give one made it
 
+    @property
+    def is_a_nodes_doing(self) -> bool:
+        """As opposed to lying in a file."""
+        return "remove" in self.fix.lower()
+
 
 class RunningPrompt(NamedTuple):
     nodes: dict[str, Node]
@@ -74,13 +79,16 @@ class Suspects:
         at_work = context.node_id if context and context.node_id in self._graph.prompt else None
         self._on_the_way = {at_work, *(source for source, _ in self._graph.upstream(*filter(None, [at_work])))}
 
-    def culprits_of(self, cause: Cause) -> str:
-        """The responsible nodes by title and pack, or nothing if none is in the prompt."""
-        if cause.loader_of:
-            return _named(
-                [node for node in upstream_of(self._launcher_id, cause.loader_of) if _loads(node, cause.loader_of)]
-            )
-        return _named(self._first_to_give(cause) or self._owners(cause.code) or self._likeliest(cause))
+    @property
+    def loaders(self) -> list[str]:
+        return [each for each in self._holders if not self._sources(each)]
+
+    def culprits_of(self, cause: Cause) -> list[Node]:
+        """Empty if no node of the prompt can be responsible."""
+        if cause.loader_of or (cause.code is None and not (cause.is_in or cause.is_a_nodes_doing)):
+            socket = cause.loader_of or self._socket
+            return [node for node in upstream_of(self._launcher_id, socket) if _loads(node, socket)]
+        return self._first_to_give(cause) or self._owners(cause.code) or self._likeliest(cause)
 
     def _first_to_give(self, cause: Cause) -> list[Node]:
         if (is_in := cause.is_in) is None:
@@ -96,9 +104,10 @@ class Suspects:
             return []
         pack, nodes = _pack_of(file), list(self._graph.prompt.values())
         in_file = [node for node in nodes if _file_of(_class_of(node)) == file]
-        in_pack = [node for node in nodes if pack and _pack_of_node(node) == pack]
+        in_pack = [node for node in nodes if pack and pack_of_node(node) == pack]
         mentioning = [node for node in in_pack or in_file if name in _source_of(_class_of(node))]
-        return mentioning or in_file or in_pack
+        holding = [self._graph.prompt[each] for each in self._holders]
+        return mentioning or in_file or [node for node in in_pack if node in holding]
 
     def _likeliest(self, cause: Cause) -> list[Node]:
         """Nodes that are known to keep work from being split; else other packs', and first those that pass it on."""
@@ -106,7 +115,7 @@ class Suspects:
             return []
         prompt, known = self._graph.prompt, unsplit_nodes(before_launcher=True)
         others = [each for each in self._holders if not prompt[each]["class_type"].startswith("Splitreel")]
-        foreign = [each for each in others if _pack_of_node(prompt[each])]
+        foreign = [each for each in others if pack_of_node(prompt[each])]
         passing_on = [each for each in foreign if _gives(prompt[each], self._socket)]
         listed = [each for each in prompt if prompt[each]["class_type"] in known and self._socket == "model"]
         return self._nearest(
@@ -122,17 +131,17 @@ class Suspects:
     def _find_holders(self) -> list[str]:
         graph, launcher = self._graph, self._launcher_id
 
-        def sources(node_id: str) -> set[str]:
-            return {link[0] for link in graph.links[node_id].values() if self._may_carry(link)}
-
         found = {launcher} if launcher in graph.prompt else set()
         for node_id in reversed(graph.order):
             if node_id in found:
-                found |= sources(node_id)
+                found |= self._sources(node_id)
         for node_id in graph.order:
-            if found & sources(node_id):
+            if found & self._sources(node_id):
                 found.add(node_id)
         return [each for each in graph.order if each in found]
+
+    def _sources(self, node_id: str) -> set[str]:
+        return {link[0] for link in self._graph.links[node_id].values() if self._may_carry(link)}
 
     def _may_carry(self, link: Link) -> bool:
         node = self._graph.prompt[link[0]]
@@ -152,8 +161,9 @@ def pack_of(cause: Cause) -> str | None:
     return _pack_of(_definition_of(cause.code)[0])
 
 
-def _named(nodes: list[Node]) -> str:
-    return " or ".join(dict.fromkeys(f'"{title_of(node)}" ({_pack_of_node(node) or "ComfyUI"})' for node in nodes))
+def named(nodes: list[Node]) -> str:
+    """By title and pack."""
+    return " or ".join(dict.fromkeys(f'"{title_of(node)}" ({pack_of_node(node) or "ComfyUI"})' for node in nodes))
 
 
 def _gives(node: Node, socket: str) -> bool:
@@ -166,7 +176,7 @@ def _loads(node: Node, socket: str) -> bool:
     return gives and not isinstance(node["inputs"].get(socket), list)
 
 
-def _pack_of_node(node: Node) -> str | None:
+def pack_of_node(node: Node) -> str | None:
     return _pack_of(_file_of(_class_of(node)))
 
 

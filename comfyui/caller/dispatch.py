@@ -127,7 +127,7 @@ class ModelLink:
             if not found:
                 self._is_checked = True
                 return True
-            self._fallback.report("Sampling", found)
+            self._fallback.report("Sampling", found, self.standing_causes)
             executors.release_models()
             self._unsplit = self.stock_patcher(patcher)
         self._make_ready(patcher, room())

@@ -1,4 +1,4 @@
-"""Reading the next sampler's model from the disk while this one samples, as with Wan 2.2's two experts."""
+"""Reading the next sampler's model from the disk while this one samples, as where two experts take turns."""
 
 from __future__ import annotations
 

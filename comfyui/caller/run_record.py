@@ -9,7 +9,7 @@ import json
 import logging
 import time
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, Literal, TypedDict
 
@@ -77,6 +77,7 @@ class Run(ProgressHandler):
             nodes={},
         )
         extra_data.pop(NOTICES_KEY, None)  # a client may send back what it found in the history
+        self.cached: set[str] = set()  # the nodes whose results ComfyUI had already
         self._seconds: dict[tuple[str, int], float] = {}  # by stage and number of workers
         self._node_id: str | None = None
         self.began = self._since = time.monotonic()
@@ -95,10 +96,11 @@ class Run(ProgressHandler):
             with never_failing():
                 self._turn_to(None, _OTHER)
 
-    def recall_notices(self, cached: Collection[str]) -> None:
+    def reuse(self, cached: Iterable[str]) -> None:
         """Results that ComfyUI reuses were made under notices that still hold for this video."""
+        self.cached = set(cached)
         for (node_id, digest), notices in _remembered.items():
-            if node_id in cached and digest == self._digest(node_id):
+            if node_id in self.cached and digest == self._digest(node_id):
                 for launcher_id, notice in notices:
                     add_notice(self.extra_data, launcher_id, notice)
         self._notices = self._all_notices()

@@ -22,7 +22,7 @@ from ...prompts.knowledge import LAUNCHER, SOCKETS
 from ...prompts.reading import Prompt, links_into, setting_of
 from ...workers.caller import executors
 from ...workers.caller.config import DeviceSet, ParallelConfig
-from . import run_record
+from . import leftovers, run_record
 from .culprits import running_prompt
 from .fallback import notices_of
 from .head_start import start_workers_of
@@ -106,7 +106,7 @@ def _on_message(event: str, data: dict[str, Any], outputs: Any) -> None:
     elif run := run_record.running():
         if event == "execution_cached":
             add_progress_handler(run)
-            run.recall_notices(set(data["nodes"]))
+            run.reuse(data["nodes"])
         elif event in _ENDINGS:
             _end(run, _ENDINGS[event])
 
@@ -120,6 +120,7 @@ def _begin(run: Run) -> None:
     _before.update(_statuses())
     run_record.latest = run
     start_workers_of(run.prompt)
+    leftovers.clear(run.prompt, run.outputs)
 
 
 def _end(run: Run, state: State) -> None:

@@ -63,7 +63,7 @@ def write_tiny_inputs(server):
 
 
 def shrunk(prompt, name, devices="cpu:2", **launcher):
-    """`prompt` with tiny files, a tiny video and a stand-in for the stock text encoders. No link of ours changes."""
+    """`prompt` with tiny files, a tiny video and a stand-in for the stock text encoders. No other link changes."""
     prompt = copy.deepcopy(prompt)
     for node_id, node in prompt.items():
         inputs = node["inputs"]
@@ -83,5 +83,6 @@ def shrunk(prompt, name, devices="cpu:2", **launcher):
             case "SplitreelRefine":
                 inputs.update(_REFINED)
             case "SplitreelLauncher" | "SplitreelSetupCheck":
+                inputs.pop("clip", None)  # the stand-in takes none
                 inputs.update(launcher, **{"devices": devices} if devices else {})
     return prompt

@@ -100,7 +100,15 @@ class Shares:
         speeds, across = self.speeds or (1.0,) * self.count, self.grid[1]
         by_row = [sum(speeds[first : first + across]) for first in range(0, self.count, across)]
         by_col = [sum(speeds[col::across]) for col in range(across)]
-        return split_by_speed(self.size[0], by_row, least=1), split_by_speed(self.size[1], by_col, least=1)
+        return self._cut(0, by_row), self._cut(1, by_col)
+
+    def _cut(self, axis: int, speeds: list[float]) -> list[range]:
+        """Each share also computes a halo, which takes a slow worker longer."""
+        work = {level: level.flops * math.prod(level.scale) for level in self.levels}
+        in_halo = sum(part * (level.window[axis] // 2) / level.scale[axis] for level, part in work.items())
+        halo = in_halo / (sum(work.values()) or 1)  # in latent cells
+        per_speed = (self.size[axis] + halo * len(speeds)) / sum(speeds)
+        return split_by_speed(self.size[axis], [max(speed * per_speed - halo, 0.1) for speed in speeds], least=1)
 
     def held(self, rank: int, level: int) -> Box:
         """The owned box and its halo: every position that a window of this level reaches from inside it."""

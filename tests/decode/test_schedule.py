@@ -8,7 +8,9 @@ import torch
 
 from splitreel.models.decode.driver import Tile, plan_for
 from splitreel.models.diffusers_ltx.vae import EARLY, Decoder, layers_of
+from splitreel.parallel.decode.layers import Level
 from splitreel.parallel.decode.schedule import Extent, Footprint, Schedule, fastest, worth_gathering
+from splitreel.parallel.decode.shares import Shares
 from splitreel.parallel.group import Group
 from splitreel.parallel.topology import Topology
 from splitreel.workers.worker.context import WorkerContext
@@ -45,6 +47,11 @@ def test_a_worker_at_half_speed_gets_a_third_of_the_tiles_or_of_the_picture(deco
     unequal = dataclasses.replace(PCIE, hosts=("a",) * 2).slowed([1, 2])
     dealt, shared = (fastest(layers_of(decoder), each, FOOTPRINT, unequal, 80e9) for each in ([TILE] * 24, [VIDEO]))
     assert dealt.owners.count(1) == 8 and shared.shares[0].owned(1, 0).area == 16 * 24 / 3
+
+
+def test_a_slow_workers_share_allows_for_its_halo():
+    """With a halo of one cell, 14 + 6 columns end after 15, and 13 + 7 after 15.4."""
+    assert Shares([Level(window=(3, 3), flops=1)], (1, 20), (1, 2), (1, 0.52)).cells(1).shape == (1, 6)
 
 
 def test_a_small_picture_stays_on_one_worker(decoder):

@@ -121,7 +121,11 @@ def _mapping_files() -> Iterator[None]:
 @contextmanager
 def mapping_vae(dtype: torch.dtype) -> Iterator[None]:
     """Inside, a loaded VAE takes its file's own tensors, and copies them only if they are not in `dtype`."""
-    load_state = nn.Module.load_state_dict
+    load_state, build_linear = nn.Module.load_state_dict, nn.Linear.__init__
+
+    def build_cast(linear: nn.Linear, inputs: int, outputs: int, bias: bool = True, *_: object, **__: object) -> None:
+        """ComfyUI's cast of the empty model would write every weight that the file's then replace."""
+        build_linear(linear, inputs, outputs, bias, _CPU, dtype)
 
     def assign(module: nn.Module, weights: dict[str, Any], strict: bool = True, **_: Any) -> Any:
         return load_state(module, weights, strict, assign=True)
@@ -129,6 +133,7 @@ def mapping_vae(dtype: torch.dtype) -> Iterator[None]:
     with (
         _mapping_files(),
         replaced(nn.Module, "load_state_dict", assign),
+        replaced(nn.Linear, "__init__", build_cast),
         replaced(mm, "vae_dtype", lambda *_, **__: dtype),
     ):
         yield

@@ -7,7 +7,9 @@ from pathlib import Path
 
 import comfy.model_management
 import folder_paths
+import psutil
 import torch
+from comfy.ldm.minimax.vae import MiniMaxH3VideoVAE
 from comfy.quant_ops import QuantizedTensor
 from decode import stock_vaes
 from decode.stock_vaes import launched
@@ -16,6 +18,7 @@ from stock import wan_calls
 
 from splitreel.benchmarks import h3_vae_files, ltx_files
 from splitreel.comfyui.caller.fallback import Fallback
+from splitreel.comfyui.shared import loaders
 from splitreel.parallel.hooks import replaced
 from splitreel.parallel.weights.checkpoint import read_header
 from splitreel.workers.caller.config import ParallelConfig
@@ -93,10 +96,10 @@ def odd_tiles():
     return torch.equal(*(each.encode_tiled(noise(5, 24, 48, 3), **options).nan_to_num() for each in (proxy, vae)))
 
 
-def frames_in_place(name, count):
+def frames_in_place(name, count, **strain):
     """The file behind the video that a decode returns, and the values that came in messages."""
     vae, pieces = load(name), []
-    proxy = twin(name, vae, count)
+    proxy = twin(name, vae, count, **strain)
     stream = proxy.handle.stream
 
     def watch(*args, **kwargs):
@@ -110,3 +113,11 @@ def frames_in_place(name, count):
         start, stop = (int(end, 16) for end in line.split()[0].split("-"))
         if start <= video.data_ptr() < stop:
             return line.split(maxsplit=5)[-1], pieces
+
+
+def memory_of_released_h3():
+    """The bytes that building it the workers' way writes to, and those of its weights."""
+    before = psutil.Process().memory_info().rss
+    with loaders.mapping_vae(torch.float16):
+        model = MiniMaxH3VideoVAE().to(torch.float16)
+    return psutil.Process().memory_info().rss - before, sum(weight.nbytes for weight in model.parameters())

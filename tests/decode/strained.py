@@ -9,7 +9,7 @@ from .peaks import peak_of_tensors
 
 
 class Strained(Decoder):
-    """Beside the origin, `source` may give a `limit` for rank 1, a `slow_rank`, `chunk_bytes`, and `measure`."""
+    """`source` may also give a `limit` for rank 1, a `slow_rank`, `chunk_bytes`, a rank `afar`, and `measure`."""
 
     def __init__(self, ctx, source):
         super().__init__(ctx, source)
@@ -29,6 +29,8 @@ class Strained(Decoder):
         self._short = ranks
 
     def decode(self, ctx, plan):
+        if ctx.group.rank == self._source.get("afar"):
+            ctx.roots = []
         for shard in plan["shards"] if self._source.get("chunk_bytes") else ():
             shard["options"]["chunk_bytes"] = self._source["chunk_bytes"]
         if not self._source.get("measure"):

@@ -99,6 +99,7 @@ def everyone(workers):
 
 
 @pytest.mark.parametrize("kind", ["ltx-video", "ltx-2.0", "ltx-2.3", "noisy", "one-step", "two-step"])
+@pytest.mark.release_except("ltx-2.3", "one-step")
 def test_a_plain_decode_is_seamless(everyone, kind):
     notes = compare(build(kind), latent(2, 3, 5), everyone)
     assert [note.split(",")[0] for note in notes] == ["whole", "seamless", "seamless", "seamless"]

@@ -44,6 +44,7 @@ def test_h3_encodes_its_own_tiles(same, method, shape):
     assert same("h3", method, shape, [3]) == ["4 tiles on 3 workers"]
 
 
+@pytest.mark.release_except("2.3", "wan 2.2")
 @pytest.mark.parametrize(
     ("name", "cell"), [("video", 32), ("2.3", 32), ("2.5-video-vae", 32), ("wan 2.1", 8), ("wan 2.2", 16)]
 )
@@ -89,3 +90,14 @@ def test_tiles_that_cut_through_latent_cells_are_encoded_unsplit(comfy, call):
 def test_the_video_is_the_memory_that_the_workers_wrote(call, name, count):
     file, pieces = call("frames_in_place", name=name, count=count)
     assert file.startswith("/memfd:splitreel-frames") and set(pieces) == {0}
+
+
+def test_the_share_of_another_host_comes_in_a_message(same, call):
+    assert same("2.3", "decode", [1, 2, 2, 4], [2], afar=1) == ["seamless, in 1 x 2 shares"]
+    assert sorted(call("frames_in_place", name="2.3", count=2, afar=1)[1]) == [0, 3 * 64 * 96]
+
+
+@pytest.mark.release
+def test_a_worker_writes_little_memory_while_it_builds_h3s_released_vae(call):
+    written, weights = call("memory_of_released_h3")
+    assert written < weights / 4 and weights > 5e9

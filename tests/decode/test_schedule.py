@@ -87,6 +87,7 @@ class Unconnected(Group):
 
 
 @pytest.mark.parametrize("name", CLASSES)
+@pytest.mark.release
 def test_a_released_decoder_on_eight_ranks_sends_what_its_peers_expect(name):
     """On the meta device, which like a GPU refuses tensors that were left on the CPU."""
     runner, meta = released(name), torch.device("meta")

@@ -91,7 +91,7 @@ def serve():
     caller = socket.socket(fileno=os.dup(0))
     gc.disable()
     for name in LIBRARIES:
-        with contextlib.suppress(ImportError):
+        with contextlib.suppress(Exception):  # a worker that needs it meets the same error
             importlib.import_module(name)
     gc.freeze()  # a collection would otherwise copy every page, in every worker
     gc.enable()

@@ -217,6 +217,7 @@ class ModelLink:
         arguments: Arguments = {name: bound[name] for name in list(bound)[1:] if name != "kwargs"}
         arguments |= bound.get("kwargs", {})
         options, room = arguments.get("transformer_options") or {}, partial(self._room_for, args, kwargs)
+        arguments = self._model.for_sending(arguments | {"transformer_options": causes.plain_options(options)})
         found = self._finder.find(self._patcher_in_use(), options)
         in_call = [*found.causes, *causes.in_options(self.network, options), *causes.in_inputs(arguments)]
         in_call += self.source.changed_settings(self.stock)
@@ -236,7 +237,6 @@ class ModelLink:
     def _on_workers(self, arguments: Arguments, options: dict[str, Any], patches: list[Patch]) -> Any:
         """Raises Unsendable if the patches turn out not to run there. Nothing has changed here in that case."""
         parcel = self._finder.packer.pack(patches, causes.own_options(options)) if patches else None
-        arguments = self._model.for_sending(arguments | {"transformer_options": causes.plain_options(options)})
         inputs = ComfyInputs(
             arguments={
                 name: value if name in _CHANGING else map_leaves(value, _reused) for name, value in arguments.items()

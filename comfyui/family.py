@@ -55,6 +55,7 @@ class Family(ABC):
     # A class whose code we have not read. It has all tokens outside the plan's parts, and runs unsplit if its
     # comparison fails.
     is_variant = False
+    has_unknown_code = False  # in the present call, which must then take no short cut past a stock layer
 
     def __init__(self, network: Any) -> None:
         self.network = network
@@ -83,6 +84,9 @@ class Family(ABC):
     def forward(self, arguments: Arguments, step: Step | None = None) -> Output:
         """`_forward` on the step's samples, given what `for_sending` made. The outer `forward` runs in the caller."""
         return self.network._forward(**(step.own_samples(arguments) if step else arguments))
+
+    def drop_caches(self) -> None:  # noqa: B027
+        """Forget what was computed from the weights, as they may change."""
 
     @abstractmethod
     def workload(self, arguments: Arguments) -> Workload:

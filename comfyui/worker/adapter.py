@@ -94,6 +94,7 @@ class ComfyAdapter(ModelAdapter[ComfyInputs, ComfyResult]):
 
     def drop_caches(self) -> None:
         self._text.clear()
+        self.family.drop_caches()
 
     def _spare_bytes(self, ctx: WorkerContext, inputs: ComfyInputs, layout: Layout) -> int:
         """Half of what weights and this call leave, so that a cache never pushes a weight off the device."""
@@ -141,6 +142,7 @@ class ComfyAdapter(ModelAdapter[ComfyInputs, ComfyResult]):
     ) -> tuple[Output, Patches | None]:
         """The output for this rank's samples or, without a `mesh`, as stock computes it."""
         arguments, sent = to_device(arguments, ctx.device), inputs["patches"]
+        self.family.has_unknown_code = bool(unknown_blocks(_sites(inputs)))
         apply_settings(inputs["settings"])
         gguf_layers.use_dequantiser(inputs["dequantiser"])
         with blaming_patches() if sent else nullcontext():

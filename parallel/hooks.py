@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 from torch import nn
+from torch.utils.hooks import RemovableHandle
 
 
 @contextmanager
@@ -21,8 +22,19 @@ def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
 
 
 @contextmanager
-def before_each(modules: Iterable[nn.Module], action: Callable[[], None]) -> Iterator[None]:
-    with ExitStack() as hooks:
-        for module in modules:
-            hooks.enter_context(module.register_forward_pre_hook(lambda *_: action()))
+def hooked(tables: Sequence[dict[Any, Any]], hooks: Sequence[Callable[..., None]]) -> Iterator[None]:
+    """With one hook in each of these modules' tables. torch's handles would cost a deep model a millisecond a call."""
+    key = RemovableHandle.next_id
+    RemovableHandle.next_id += 1
+    for table, hook in zip(tables, hooks, strict=True):
+        table[key] = hook
+    try:
         yield
+    finally:
+        for table in tables:
+            table.pop(key, None)
+
+
+def before_each(modules: Iterable[nn.Module], action: Callable[[], None]) -> AbstractContextManager[None]:
+    tables = [module._forward_pre_hooks for module in modules]
+    return hooked(tables, [lambda *_: action()] * len(tables))

@@ -77,7 +77,7 @@ class Call:
 
     key: str
     factory: str
-    source: Any
+    source: Any  # None for a runner that the workers have
     method: str
     arguments: Arguments
     drop: list[str]  # runners to release first

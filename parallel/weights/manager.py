@@ -12,6 +12,7 @@ import torch
 
 from .. import memory
 from ..group import Group
+from ..hooks import before_each, hooked
 from .budget import Budget
 from .inventory import ModelWeights, Weight, WeightEdit, offload_order, scan
 from .shards import Shard
@@ -54,6 +55,8 @@ class WeightManager:
 
     def shard(self, num_bytes: int) -> None:
         """Shard up to so many bytes of the blocks, and no others. Nothing moves before `place`."""
+        if not num_bytes and not any(self._shards):
+            return
         wanted: list[list[Weight]] = [[] for _ in self._shards]
         for index, weight in self._order if num_bytes else ():
             if weight.device_bytes <= num_bytes and not self._model.is_private(weight.name):
@@ -130,12 +133,16 @@ class WeightManager:
 
         With shards, all ranks must call the same blocks; a rank with no other work calls `idle_pass`.
         """
-        fetcher = self._fetcher(check_cancelled, self._num_offloaded or 0)
         with self.serving_on_demand(), ExitStack() as stack:
-            stack.callback(fetcher.close)
-            for index, block in enumerate(self._model.blocks):
-                stack.enter_context(block.register_forward_pre_hook(partial(fetcher.enter, index)))
-                stack.enter_context(block.register_forward_hook(fetcher.leave))
+            blocks = self._model.blocks
+            if self._num_offloaded or any(self._shards):
+                fetcher = self._fetcher(check_cancelled, self._num_offloaded or 0)
+                stack.callback(fetcher.close)
+                entering = [partial(fetcher.enter, index) for index in range(len(blocks))]
+                stack.enter_context(hooked([block._forward_pre_hooks for block in blocks], entering))
+                stack.enter_context(hooked([block._forward_hooks for block in blocks], [fetcher.leave] * len(blocks)))
+            else:
+                stack.enter_context(before_each(blocks, check_cancelled))
             yield
 
     def idle_pass(self, check_cancelled: Callable[[], None]) -> None:

@@ -50,6 +50,16 @@ def test_bytes_reach_a_worker_through_its_own_pipe_and_no_socket(workers, monkey
     assert sent and all(packet.size + len(packet.header) < 2000 for packet in sent)
 
 
+def test_a_models_source_crosses_only_when_it_is_loaded(workers, monkeypatch):
+    handle, sizes, send = ModelHandle(workers(2), PROBE, {"flags": "x" * 5000}), [], Channel.send
+    monkeypatch.setattr(Channel, "send", lambda self, packet: (sizes.append(len(packet.header)), send(self, packet))[1])
+    for _ in range(2):
+        handle.call("identity")
+        handle.call("identity")
+        executors.release_models()
+    assert sum(size > 5000 for size in sizes) == 2 * handle.size
+
+
 def test_each_further_host_has_a_link_of_its_own(workers):
     hosts = ("main", "attic", "attic", "shed")
     links, *others = ModelHandle(workers(4), PROBE, {}).call("host_links", {"hosts": hosts, "slow": "shed"})
@@ -90,6 +100,14 @@ def test_conditioning_crosses_once_and_again_when_it_changes(workers):
     handle = ModelHandle(workers(2), PROBE, {})
     for value in [*torch.randn(20, 3)] * 2:  # more than the workers keep
         assert torch.equal(handle.call("echo", {"value": Reused(value)})[1], value)
+
+
+@pytest.mark.parametrize("length", [0, 3, 16])
+def test_conditioning_is_told_apart_by_its_last_bit_wherever_it_lies_in_memory(length):
+    input_cache, whole = InputCache(), torch.zeros(length + 1, dtype=torch.float16)
+    other = torch.cat([whole[2:], -whole[:1]])[:length]  # -0.0
+    texts = (whole[:length], whole[1:], other)
+    assert [len(input_cache.prepare({"text": Reused(text)}).new) for text in texts] == [1, 0, length > 0]
 
 
 def test_a_pool_listens_on_loopback_alone(workers):

@@ -62,7 +62,7 @@ class InputCache:
                 return name
             if isinstance(leaf, Reused):
                 tensor = leaf.tensor.detach().cpu().contiguous()
-                name = next((name for name, known in self._tensors.items() if _same(known, tensor)), "")
+                name = next((name for name, known in reversed(self._tensors.items()) if _same(known, tensor)), "")
                 if not name:
                     name = f"{KEPT_PREFIX}{next(self._numbers)}"
                     self._tensors[name] = new[name] = tensor.clone()
@@ -82,4 +82,9 @@ class InputCache:
 def _same(first: torch.Tensor, second: torch.Tensor) -> bool:
     if (first.shape, first.dtype) != (second.shape, second.dtype):
         return False
-    return first.numel() == 0 or torch.equal(as_bytes(first), as_bytes(second))
+    if first.numel() == 0:
+        return True
+    pair = [as_bytes(tensor) for tensor in (first, second)]
+    if all(len(data) % 8 == data.storage_offset() % 8 == 0 for data in pair):  # torch compares value by value
+        pair = [data.view(torch.int64) for data in pair]
+    return torch.equal(*pair)

@@ -91,7 +91,9 @@ class ModelHandle:
                     self._make_room(working_bytes)
                 executors.start(executor)
                 pool = executor.ready_pool()
+                pool.wind_down()
                 loading = key not in pool.models
+                source = self._source if loading else None
                 dropped = executor.unused(0) if loading else []
                 input_cache = executor.input_caches.get(key, InputCache()).copy()
                 weights = (
@@ -100,7 +102,7 @@ class ModelHandle:
                 wishes = weights, parallel_config.layout, parallel_config.kernel
                 reserve = current_hooks().reserve_bytes()
                 requests = [
-                    Call(key, self._factory, self._source, method, each, dropped, *wishes, reserve)
+                    Call(key, self._factory, source, method, each, dropped, *wishes, reserve)
                     for each in _by_rank(input_cache.prepare(arguments), self.size)
                 ]
                 pending = pool.submit(requests, piped)

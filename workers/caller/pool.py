@@ -74,10 +74,14 @@ class Pool:
             raise
         self.ready = True
 
-    def submit(self, requests: Sequence[Request], piped: bytes = b"") -> PendingCall:
-        """Send one request to every rank, or each its own, once a cancelled job has wound down."""
+    def wind_down(self) -> None:
+        """Wait for the end of a cancelled job, which may yet change `models`."""
         while self._call is not None and not self._call.finished:
             self._wait(lambda: self._call is None or self._call.finished)
+
+    def submit(self, requests: Sequence[Request], piped: bytes = b"") -> PendingCall:
+        """Send one request to every rank, or each its own, once a cancelled job has wound down."""
+        self.wind_down()
         number = next(self._numbers)
         packets = [Packet(protocol.Job(number, request)) for request in requests]
         with self._changed, self._all_or_end():

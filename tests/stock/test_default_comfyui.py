@@ -21,6 +21,7 @@ pytestmark = pytest.mark.comfyui
         ("2.5", "bfloat16", "auto"),
     ],
 )
+@pytest.mark.release_except("int8", "float8")
 def test_workers_hold_the_bits_that_the_dynamic_patcher_computes_with(comfy, name, dtype, weights):
     kinds = ["none", "lora", "diff"]
     report = comfy.call("stock.dynamic_vram:compare", name=name, dtype=dtype, kinds=kinds, weights=weights)
@@ -79,6 +80,7 @@ def run_both_ways(server, prompt, ids, devices, layout):
 
 
 @pytest.mark.parametrize("is_dynamic", [False, True], ids=["classic", "dynamic"])
+@pytest.mark.release_except("dynamic")
 def test_the_official_two_stage_graph_with_a_lora_on_int8_runs_split_on_stocks_weights(comfy, is_dynamic):
     model = file_name("2.5-int8")
     prompt, ids = official_graph(comfy, model, file_name("lora"), (64, 64, 9), {"tokens": 11, "width": 192})

@@ -40,8 +40,8 @@ class Graph:
         return [output(launcher, ("model", "vae", "clip").index(name)) for name in inputs]
 
     def text(self, tokens: int) -> str:
-        """This round's, of nearly so many tokens."""
-        return " ".join([str(self.number), *(_WORDS.split() * tokens)[: max(tokens - 6, 1)]])
+        """This round's, of somewhat fewer than so many tokens."""
+        return " ".join([str(self.number), *(_WORDS.split() * tokens)[: tokens * 3 // 4]])
 
     def image(self) -> Link:
         return self.LoadImage(image=f"{self.number}.png")

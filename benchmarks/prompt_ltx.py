@@ -26,7 +26,7 @@ def write(models: Path, scale: int) -> None:
     )
     encoders = models / "text_encoders"
     paths = encoders / "gemma.safetensors", encoders / "projection.safetensors"
-    text_files.write_gemma(*paths, 3840 // scale, 3 * _BLOCKS, (32 * head, 16 * head))
+    text_files.write_gemma(*paths, 3840 // scale, 6 * _BLOCKS, (32 * head, 16 * head))
     width = 128 if scale == 1 else 4  # a CPU is slow at convolutions
     config = ltx_files.VAE_CONFIGS["2.3"] | {"encoder_base_channels": width, "decoder_base_channels": width}
     ltx_files.write_video_vae(models / "vae/ltx-video.safetensors", "2.3", config)

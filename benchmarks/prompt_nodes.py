@@ -31,7 +31,7 @@ class BenchLoadClip:
 
     def run(self, tokens: int, **names: str) -> tuple[Any]:
         clip = load_clip([folder_paths.get_full_path_or_raise("text_encoders", names[key]) for key in sorted(names)])
-        clip.set_tokenizer_option(f"{clip.tokenizer.clip_name}_min_length", tokens)
+        getattr(clip.tokenizer, clip.tokenizer.clip).min_length = tokens
         return (clip,)
 
 

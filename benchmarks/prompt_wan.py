@@ -10,7 +10,7 @@ from .prompt_graph import Graph, Link, output
 _BLOCKS, _STEPS = 3, 4
 _EXPERTS = {"first stage": "wan-high.safetensors", "second stage": "wan-low.safetensors"}
 # By scale. With a quarter of the tokens, even the narrowest VAE would take a CPU a minute.
-_VIDEOS = {1: (832, 480, 81), 4: (176, 96, 49)}
+_VIDEOS = {1: (832, 480, 81), 4: (160, 96, 49)}
 _SMALL_VIDEO = (64, 64, 5)
 
 

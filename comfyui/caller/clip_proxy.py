@@ -18,7 +18,6 @@ import comfy.sd
 import torch
 from blake3 import blake3
 
-from ...parallel import memory
 from ...parallel.files import stamps_in
 from ...parallel.hooks import replaced
 from ...parallel.packet import NotPlainData, Packet, map_leaves, to_device
@@ -28,6 +27,7 @@ from ...workers.caller.config import ParallelConfig
 from ...workers.caller.errors import WorkerError
 from ...workers.caller.model_handle import ModelHandle
 from ..shared import text_encoders
+from ..shared.text_placement import may_divide
 from ..shared.torch_settings import torch_settings
 from . import causes, loras, run_record
 from .culprits import Cause
@@ -142,7 +142,7 @@ class EncoderLink:
         except NotPlainData as error:
             found.append(Cause(f"these tokens ({error})"))
         if found:
-            if self._shares_a_device(clip.patcher):
+            if self._home_of(clip.patcher) is not None:
                 self._fallback.report(_WORK, found)
             return call(stock, *args, **kwargs)
         has_hooks = clip.patcher.forced_hooks is not None or clip.apply_hooks_to_conds is not None
@@ -159,22 +159,23 @@ class EncoderLink:
             del results[old]
         return map_leaves(result, lambda leaf: leaf.clone() if isinstance(leaf, torch.Tensor) else leaf)
 
-    def _shares_a_device(self, patcher: Any) -> bool:
-        """With a worker. Elsewhere the encoder disturbs nobody, and stays where the user has put it."""
+    def _home_of(self, patcher: Any) -> int | None:
+        """The rank on the encoder's device. With none it disturbs nobody, and stays where the user has put it."""
         gpu = None if patcher.load_device.type == "cpu" else patcher.load_device.index or 0
-        return any(device.gpu == gpu for device in self._device_set.local)
+        return next((rank for rank, device in enumerate(self._device_set.local) if device.gpu == gpu), None)
 
     def _is_better_here(self, patcher: Any) -> bool:
-        device, executor = patcher.load_device, self.handle.executor
-        if self._device_set.cluster or not self._shares_a_device(patcher):  # other hosts need not have its files
+        executor = self.handle.executor
+        if self._device_set.cluster or self._home_of(patcher) is None:  # other hosts need not have its files
             return True
-        if not memory.reads_host_memory(device) and 2 * patcher.loaded_size() > patcher.model_size():
-            return True  # it is on the card already, as after a prompt enhancer
+        if may_divide(patcher.load_device, self.handle.parallel_config.weights):
+            return False
         pool = executor.live_pool
-        return bool(executor.ahead and executor.ahead[0].is_alive() and not (pool and pool.models))  # still starting
+        is_starting = bool(executor.ahead and executor.ahead[0].is_alive() and not (pool and pool.models))
+        return is_starting or 2 * patcher.loaded_size() > patcher.model_size()  # as after a prompt enhancer
 
     def _on_workers(self, stock: Any, call: Callable[[], Any]) -> Any:
-        remote = _RemoteEncoder(self.handle, stock.patcher)
+        remote = _RemoteEncoder(self.handle, stock.patcher, self._home_of(stock.patcher) or 0)
         try:
             with (
                 replaced(stock, "cond_stage_model", remote),
@@ -193,8 +194,8 @@ class EncoderLink:
 class _RemoteEncoder:
     """Stands in for a CLIP's `cond_stage_model` during one of its methods."""
 
-    def __init__(self, handle: ModelHandle, patcher: Any) -> None:
-        self._handle, self._patcher = handle, patcher
+    def __init__(self, handle: ModelHandle, patcher: Any, home: int) -> None:
+        self._handle, self._patcher, self._home = handle, patcher, home
         self._hooks = patcher.forced_hooks
         self._options: list[dict[str, Any]] = []
 
@@ -212,14 +213,18 @@ class _RemoteEncoder:
         hooked = patcher.get_combined_hook_patches(self._hooks)
         patches = loras.applied_by_stock(patcher.patches, patcher.model) | hooked
         version = uuid.uuid4().hex if hooked else str(patcher.patches_uuid) if patches else "none"
+        is_dynamic = patcher.is_dynamic() and not patcher.hook_patches  # for hooks, ComfyUI loads the classic way
+        dynamic = loras.dynamic_loading(patcher.model, patches, torch.float32) if is_dynamic else None
+        version += " dynamic" * is_dynamic
         arguments = {
             "tokens": tokens,
             "num_tokens": _count(tokens),
             "num_texts": _texts_to_come(),
             "options": self._options,
+            "home": self._home,
             "uses_bf16": mm.should_use_bf16(patcher.load_device),
             "settings": torch_settings(),
-            "loras": loras.for_sending(patches, patcher.force_cast_weights, version),
+            "loras": loras.for_sending(patches, patcher.force_cast_weights, version, dynamic),
             "lora_version": version,
         }
         output = next(each for each in self._handle.call("encode", arguments) if each is not None)

@@ -5,6 +5,7 @@ ComfyUI can be imported only once `installation.enter` has run, so nothing here 
 
 from __future__ import annotations
 
+import zlib
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
@@ -12,11 +13,13 @@ from torch import nn
 
 from ...parallel.hooks import replaced
 from ...parallel.memory import gigabytes
-from ...parallel.weights.budget import Budget, plan_weights
+from ...parallel.weights.budget import plan_weights
 from ...parallel.weights.inventory import ModelWeights, scan
 from ...parallel.weights.manager import WeightManager
 from ...workers.worker.context import ModelRunner, WorkerContext
+from ...workers.worker.profile import device_name
 from ..shared import installation
+from ..shared.text_placement import may_divide
 from ..shared.torch_settings import apply_settings
 
 if TYPE_CHECKING:
@@ -60,21 +63,23 @@ class TextEncoder(ModelRunner):
         num_tokens: int,
         num_texts: int,
         options: list[dict[str, Any]],
+        home: int,
         uses_bf16: bool,
         settings: dict[str, bool],
         loras: SentLoras,
         lora_version: str,
     ) -> Any:
-        """The encoder's `encode_token_weights`, from the first rank that takes part.
+        """The encoder's `encode_token_weights`, from one rank.
 
-        `num_texts` are still to come in this prompt, with this one. `uses_bf16` is ComfyUI's answer for its own card,
-        which an older card among the workers would not give.
+        `num_texts` are still to come in this prompt, with this one. `home` is the rank on ComfyUI's own card, and
+        `uses_bf16` ComfyUI's answer for that card, which an older one among the workers would not give.
         """
         import comfy.model_management as mm
 
         self._use_loras(ctx, loras, lora_version)
         working = self._layers.working_bytes(num_tokens, 2 if uses_bf16 else 4)
-        ranks, sharded_bytes = self._choose_ranks(ctx, num_tokens, working)
+        divides = self._divides(ctx, num_tokens)
+        ranks, sharded_bytes = self._choose_ranks(ctx, working, home, divides)
         self._weights.shard(sharded_bytes)
         ctx.idle = ctx.group.rank not in ranks
         if ctx.idle:
@@ -96,31 +101,39 @@ class TextEncoder(ModelRunner):
                 stack.enter_context(self._weights.serving_on_demand(room))
             stack.enter_context(self._weights.running(ctx.check_cancelled))
             stack.enter_context(replaced(mm, "should_use_bf16", lambda *_, **__: uses_bf16))
-            if len(ranks) > 1:
-                stack.enter_context(self._layers.divided(ctx.group, list(map(ctx.topology.speed, ranks))))
+            if divides:
+                stack.enter_context(self._layers.divided(ctx.group, list(map(ctx.topology.speed, sorted(ranks)))))
             output = encoder.encode_token_weights(tokens)
         return output if ctx.group.rank == ranks[0] else None
 
-    def _choose_ranks(self, ctx: WorkerContext, tokens: int, working: int) -> tuple[range, int]:
-        """One rank or all, and the bytes to shard between them: what pushes out least, and of that the fastest."""
-        topology, everyone = ctx.topology, range(ctx.group.size)
-        sizes = self._weights.budget(ctx.room(self.held_bytes))
-        rooms = [int(room) for (room,) in ctx.group.share_numbers(sizes.free)]
-        budgets: list[Budget] = [sizes._replace(free=max(room, sizes.least + working)) for room in rooms]
+    def _divides(self, ctx: WorkerContext, tokens: int) -> bool:
+        """This changes the result's last bits, so it follows only the call and the kept speeds."""
+        topology, size = ctx.topology, ctx.group.size
+        if size == 1 or not may_divide(ctx.device, ctx.weights):
+            return False
+        flops, speeds = self._layers.flops(tokens), list(map(topology.speed, range(size)))
         count, gathered = self._layers.gathers(tokens)
+        seconds = flops / sum(speeds) + count * topology.latency + gathered * (1 - 1 / size) / topology.bandwidth
+        return ctx.weights == "shard" or _LEAST_GAIN * seconds < flops / max(speeds)
 
-        def price(ranks: range) -> tuple[int, float, int]:
-            plan = plan_weights(ctx.weights, budgets, dict.fromkeys(ranks, working), topology)
-            seconds = max(self._layers.flops(tokens) / sum(map(topology.speed, ranks)), plan.fetch_seconds)
-            if len(ranks) > 1:
-                seconds += count * topology.latency + gathered * (1 - 1 / len(ranks)) / topology.bandwidth
-                seconds *= _LEAST_GAIN
-            return sum(budgets[rank].free - rooms[rank] for rank in ranks), seconds, plan.sharded_bytes
+    def _choose_ranks(self, ctx: WorkerContext, working: int, home: int, divides: bool) -> tuple[list[int], int]:
+        """Those that take part, the one that answers first, and the bytes to shard between them.
 
-        alone = [] if ctx.weights == "shard" else [range(rank, rank + 1) for rank in everyone]
+        It is what pushes out least, and of that what fetches least. Only a card like the one at `home` may answer.
+        """
+        sizes = self._weights.budget(ctx.room(self.held_bytes))
+        kind = zlib.crc32(device_name(ctx.device).encode())
+        rooms, kinds = zip(*ctx.group.share_numbers(sizes.free, kind), strict=True)
+        budgets = [sizes._replace(free=max(int(room), sizes.least + working)) for room in rooms]
+
+        def price(ranks: list[int]) -> tuple[float, float, int]:
+            plan = plan_weights(ctx.weights, budgets, dict.fromkeys(ranks, working), ctx.topology)
+            return sum(budgets[rank].free - rooms[rank] for rank in ranks), plan.fetch_seconds, plan.sharded_bytes
+
+        everyone = sorted(range(ctx.group.size), key=lambda rank: rank != home)
+        alone = [[rank] for rank in everyone if kinds[rank] == kinds[home] and not divides]
         ranks = min([*alone, everyone], key=price)
         sharded_bytes = price(ranks)[2]
-        where = f"on worker {ranks[0]}" if len(ranks) == 1 else f"divided between {len(ranks)} workers"
         spare = max(min(rooms[rank] for rank in ranks) - working, 0)
         if sharded_bytes:
             how = "its layers spread over them"
@@ -128,7 +141,8 @@ class TextEncoder(ModelRunner):
             how = "resident"
         else:
             how = f"streamed from host memory (it needs {gigabytes(sizes.whole)}, and {gigabytes(spare)} is free)"
-        ctx.note("text encoder", f"{where}, {how}")
+        where = f"worker {ranks[0]}" if len(ranks) == 1 else f"{len(ranks)} workers"
+        ctx.note("text encoder", f"{'divided between' if divides else 'on'} {where}, {how}")
         return ranks, sharded_bytes
 
     def _use_loras(self, ctx: WorkerContext, loras: SentLoras, version: str) -> None:

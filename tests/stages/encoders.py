@@ -2,17 +2,21 @@
 
 from pathlib import Path
 
+import comfy.model_management as mm
+import comfy.model_patcher
 import comfy.sd
 import comfy.sd1_clip
 import folder_paths
 import torch
 from safetensors.torch import load_file, save_file
-from stock import calls
+from stock import calls, dynamic_vram
 
 from splitreel.benchmarks import ltx_files, prompt_nodes, text_files
 from splitreel.comfyui.caller import clip_proxy
+from splitreel.comfyui.caller.fallback import Fallback
 from splitreel.comfyui.caller.model_proxy import launch_model
 from splitreel.comfyui.families.ltx.tiny import randomise
+from splitreel.parallel.hooks import replaced
 from splitreel.parallel.weights.checkpoint import read_header
 from splitreel.workers.caller import executors
 from splitreel.workers.caller.config import ParallelConfig
@@ -28,7 +32,7 @@ def _path(name, folder="text_encoders"):
 
 
 def write():
-    text_files.write_umt5(_path("umt5"), 64, 6)
+    text_files.write_umt5(_path("umt5"), 96, 6)
     text_files.write_gemma(_path("gemma"), _path("projection"), 32, 2, (128, 64))
     weights, lora, generator = load_file(_path("umt5")), {}, torch.Generator().manual_seed(0)
     layers = [name.removesuffix(".weight") for name in weights if name.endswith((".q.weight", ".wo.weight"))]
@@ -156,3 +160,38 @@ def hold_transformer():
 
 def let_go_of_transformer():
     return _held.pop().link.handle.call("resident_bytes")
+
+
+def as_on_a_card(is_loaded):
+    """Where weights must be brought to a card: the calls that reach the workers, and whether the bits are stock's."""
+    two, clip = ParallelConfig("cpu:2"), load("umt5")
+    with rigs.rigged(two, copies=True, upload_rate=1e9), rigs.forced_copies():
+        launched = clip_proxy.launch_clip(clip, two)
+        if not is_loaded:
+            clip.patcher.detach()
+        before = launched.link.handle.executor.calls
+        is_same = torch.equal(launched.encode("a fox"), clip.encode("a fox"))
+        return [launched.link.handle.executor.calls - before, is_same]
+
+
+class DynamicEncoder(dynamic_vram.DynamicOnCpu):
+    def __new__(cls, *_, **__):
+        return object.__new__(cls)
+
+    def _make_resident(self, path, layer):
+        with replaced(self.model, "get_dtype_inference", lambda: torch.float32):
+            super()._make_resident(path, layer)
+
+
+def under_dynamic_vram(name):
+    """With a LoRA: the workers' error against the dynamic patcher, and the classic patcher's."""
+    with replaced(comfy.model_patcher, "CoreModelPatcher", DynamicEncoder):
+        dynamic = load(name)
+    lora, two = load_file(_path("umt5-lora", "loras")), ParallelConfig("cpu:2")
+    launched = clip_proxy.launch_clip(dynamic, two, Fallback("error"))
+    ours, theirs, classic = (
+        comfy.sd.load_lora_for_models(None, each, lora, 0, 0.8)[1].encode("a fox")
+        for each in (launched, dynamic, load(name))
+    )
+    mm.unload_model_and_clones(dynamic.patcher)
+    return [difference(each, theirs)["absolute"] for each in (ours, classic)]

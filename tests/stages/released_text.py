@@ -54,7 +54,7 @@ def second_prompt(profile):
         rank.ctx = replace(rank.ctx, number=number, make_room=make_room, weights=weights)
         tokens = {"gemma3_12b": [[(5, 1.0)] * 1024]}
         with rank.device(), replaced(allocator, "_run", run_with_values):
-            return encoder.encode(rank.ctx, tokens, 1024, 2, [], True, torch_settings(), NO_LORAS, "none")[0]
+            return encoder.encode(rank.ctx, tokens, 1024, 2, [], 0, True, torch_settings(), NO_LORAS, "none")[0]
 
     shapes = [list(encode("auto").shape) for _ in ("positive", "negative")]
     facts = {"shapes": shapes, "note": rank.notes["text encoder"], "pushed_out": before - rank.runner.held_bytes}

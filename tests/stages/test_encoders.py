@@ -148,7 +148,7 @@ def test_load_clip_with_an_embedding_and_a_pooled_output(comfy, rigged):
 def test_the_transformer_makes_way_only_for_more_texts_than_are_worth_streaming(comfy, rigged, texts, stays):
     """The encoder has room to work and to stream, but not to stay."""
     held = comfy.call("stages.encoders:hold_transformer")
-    rigged("cpu:2", copies=True, upload_rate=1e9, capacity=[each + 6 * 10**6 for each in held])
+    rigged("cpu:2", copies=True, upload_rate=1e9, capacity=[each + 9 * 10**6 for each in held])
     graph, seed = Graph(), comfy.fresh_seed()
     clip = graph.SplitreelLauncher(clip=graph.make("stages.encoders:load", name="umt5"), devices="cpu:2")[2]
     graph.CLIPTextEncode(clip=clip, text="left unconnected")
@@ -156,6 +156,16 @@ def test_the_transformer_makes_way_only_for_more_texts_than_are_worth_streaming(
         graph.keep(graph.CLIPTextEncode(clip=clip, text=f"{seed} {number}"), "text")
     comfy.run(graph.prompt)
     assert (comfy.call("stages.encoders:let_go_of_transformer") == held) == stays
+
+
+@pytest.mark.parametrize(("is_loaded", "calls"), [(False, 1), (True, 0)])
+def test_on_cards_a_text_has_stocks_bits_whichever_process_encodes_it(comfy, is_loaded, calls):
+    assert comfy.call("stages.encoders:as_on_a_card", is_loaded=is_loaded) == [calls, True]
+
+
+def test_a_lora_is_rounded_as_under_dynamic_vram(comfy):
+    ours, classic = comfy.call("stages.encoders:under_dynamic_vram", name="umt5-fp8")
+    assert ours <= 1e-4 < classic
 
 
 def test_a_prompt_enhancer_writes_stocks_words(comfy, rigged):

@@ -12,6 +12,7 @@ import comfy.utils
 import folder_paths
 import torch
 from comfy.ldm.minimax.model import PackedLayout
+from comfy.ldm.modules import attention
 from comfy.quant_ops import QuantizedTensor
 from safetensors.torch import load_file, save_file
 from stock.calls import run
@@ -121,7 +122,7 @@ def sample(model, sampler="res_multistep", steps=5):
     noise = comfy.nested_tensor.NestedTensor((torch.randn(1, 24, 2, 6, 8), torch.randn(1, 32, 2, 7)))
     sigmas = comfy.samplers.calculate_sigmas(model.get_model_object("model_sampling"), "simple", steps)
     arguments = comfy.samplers.sampler_object(sampler), sigmas, conditioning(), conditioning(), noise * 0
-    return comfy.sample.sample_custom(model, noise, 1.0, *arguments, disable_pbar=True)
+    return comfy.sample.sample_custom(model, noise, 1.0, *arguments, disable_pbar=True, seed=0)
 
 
 def adaln_readings(parallel_config, sampler):
@@ -139,3 +140,52 @@ def adaln_readings(parallel_config, sampler):
         ours = sample(with_lora(launched, "full", strength), sampler)
         errors.append(difference(ours, sample(with_lora(stock, "full", strength), sampler))["absolute"])
     return max(errors), uploads
+
+
+def with_backend(a, name):
+    """As ComfyUI's Model Attention Backend node does."""
+    a = a.clone()
+    a.set_model_optimized_attention(attention.get_attention_function(name))
+    return a
+
+
+def patched(a, how):
+    """Code that no table knows, and that depends on where a row is."""
+    a = a.clone()
+
+    def by_position(x):
+        return x + x.roll(1, 0) * torch.linspace(0, 1, len(x))[:, None]
+
+    def around_block(arguments, extras):
+        if how == "timesteps":
+            arguments = arguments | {"t_emb": 0.5 * arguments["t_emb"]}
+        return {"img": by_position(extras["original_block"](arguments)["img"])}
+
+    def every_other_key(attend, q, k, v, *args, **kwargs):
+        return attend(q, k[:, :, ::2], v[:, :, ::2], *args, **kwargs)
+
+    if how in ("block", "timesteps"):
+        a.set_model_patch_replace(around_block, "dit", "double_block", 0)
+    elif how == "override":
+        a.model_options["transformer_options"]["optimized_attention_override"] = every_other_key
+    else:
+        key = f"diffusion_model.blocks.1.{how}.forward"
+        forward = a.get_model_object(key)
+        a.add_object_patch(key, lambda *args, **kwargs: by_position(forward(*args, **kwargs)))
+    return a
+
+
+def write_gguf(name):
+    """The blocks' wide matrices in Q8_0. The tested ComfyUI-GGUF is older than H3, so the file names another model."""
+    import gguf
+
+    write_files()
+    writer, kinds = gguf.GGUFWriter(path_of(name).with_suffix(".gguf"), "wan"), gguf.GGMLQuantizationType
+    writer.add_string("config", "{}")
+    for key, weight in load_file(path_of(name)).items():
+        kind = kinds.Q8_0 if "blocks." in key and weight.ndim == 2 and weight.shape[1] >= 64 else kinds.F32
+        writer.add_tensor(key, gguf.quants.quantize(weight.numpy(), kind), raw_dtype=kind)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()

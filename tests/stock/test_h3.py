@@ -2,6 +2,8 @@
 
 import pytest
 
+from splitreel.benchmarks.machines import MACHINES
+
 pytestmark = pytest.mark.comfyui
 
 TWO = {"devices": "cpu:2", "layout": "ulysses"}
@@ -35,3 +37,37 @@ def test_every_kind_of_call_in_every_layout_and_weights_mode(comfy, name, count,
 def test_a_block_takes_two_collectives(comfy, name, more):
     collectives = compare(comfy, name, kinds=["references"])["collectives"]
     assert collectives == {"ulysses_in": 2, "ulysses_out": 2, "gather": 1} | more
+
+
+@pytest.mark.parametrize(("suffix", "dtype"), [("", "bfloat16"), ("-fp8", None), ("-int8", None)])
+@pytest.mark.parametrize(("name", "weights"), [("full", "stream"), ("curves", "shard")])
+def test_every_format_with_a_lora(comfy, name, weights, suffix, dtype):
+    options = {"dtype": dtype, "lora": 0.8, "kinds": ["keyframes", "raw text"]}
+    assert compare(comfy, name + suffix, TWO | {"weights": weights}, **options)["relative"] <= 2e-2
+
+
+def test_full_adaln_is_read_once_for_a_sampling_and_again_for_another_lora(comfy):
+    error, uploads = comfy.call("stock.h3_calls:adaln_readings", parallel_config=TWO, sampler="res_multistep")
+    assert error <= 1e-4 and [any(step) for step in uploads] == [True, False, False, False, False] * 2
+
+
+def test_a_timestep_off_the_schedule_makes_each_rank_read_only_its_own_blocks_adaln(comfy):
+    error, uploads = comfy.call("stock.h3_calls:adaln_readings", parallel_config=TWO, sampler="dpm_2")
+    assert error <= 1e-4 and all(1 <= layers < 1.5 for call in uploads[1:8:2] for layers in call)
+    assert not any(layers for call in uploads[2:9:2] for layers in call)
+
+
+def test_the_estimate_of_activations_is_never_below_their_peak_nor_a_quarter_above(comfy):
+    layouts = ["", "ulysses=2", "ulysses=8 chunks=4", "ring=2", "ring=2 ulysses=4", "ulysses=2 shares=70:30"]
+    counts = {layout: comfy.call("stock.h3_sizes:count", layout=layout) for layout in layouts}
+    assert all(peak <= estimate <= 1.25 * peak for peak, estimate in counts.values()), str(counts)
+
+
+@pytest.mark.parametrize("profile", MACHINES)
+@pytest.mark.release_except("2 x 3060")
+def test_the_released_int8_file_runs_within_the_memory_of_every_profile(comfy, profile):
+    reports = comfy.call("stock.h3_sizes:steps", profile=profile)
+    assert reports
+    for step in reports:
+        assert 19e9 < step["whole"] < 20e9 and step["peak"] <= step["capacity"]
+        assert step["moved"] <= max(step["whole"] - step["held"], 0)

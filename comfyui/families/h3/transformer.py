@@ -19,7 +19,7 @@ from ...step import Step
 from . import split
 from .modulation import Modulation
 
-_COUNTS = Activations(9.6, 7.3, 17.0, 17.0, whole=1.7, before_blocks=2.5)
+_COUNTS = Activations(9.1, 10.6, 24.0, 24.0, whole=1.55, before_blocks=2.5)
 _PASSES, _LAUNCHES = 28, 45  # of a block: the vectors that norms and modulation move per token, and the launches
 _MASKS = ("denoise_mask", "audio_denoise_mask")
 _PLAIN_TIMESTEPS = 4  # of video and audio, generated and given. A mask adds one for each of its values.

@@ -30,6 +30,7 @@ from ..shared.patch_sites import PatchFailed, Site, unknown_blocks
 from ..shared.torch_settings import apply_settings
 from ..shared.weight_patches import SentLoras
 from . import gguf_layers
+from .captured import Call, CapturedBlocks, can_capture, for_planner
 from .kernels import ComfyKernel, linear_scratch_bytes
 from .loras import install_loras
 from .patches import Patches, blaming_patches
@@ -51,12 +52,13 @@ class ComfyAdapter(ModelAdapter[ComfyInputs, ComfyResult]):
         self.weights = ModelWeights(network, family.all_blocks, family.on_demand, lambda name, _: dtypes.get(name))
         self._splitter = Splitter(family)
         self._text = TextProjections(family)
+        self.graphs = CapturedBlocks()
         self._modules = dict(network.named_modules())
         self._kernels: dict[tuple[Kernels, str], tuple[ComfyKernel, Kernels]] = {}
         self._compared: set[frozenset[str]] = set()  # the known patches that have shared a block
 
     def workload(self, ctx: WorkerContext, inputs: ComfyInputs) -> Workload:
-        sites, work = _sites(inputs), self.family.workload(inputs["arguments"])
+        sites, work = _sites(inputs), for_planner(ctx, inputs, self.family.workload(inputs["arguments"]))
         whole, limits = unknown_blocks(sites), [site["limits"] or {} for site in sites]
         kernel = ComfyKernel(inputs["backend"], _attention_patch(sites))
         return replace(
@@ -82,15 +84,21 @@ class ComfyAdapter(ModelAdapter[ComfyInputs, ComfyResult]):
         arguments, options, sites = inputs["arguments"], inputs["compile"], _sites(inputs)
         is_plain = mesh.layout.workers == 1 and ctx.kernels.override == "auto"
         with ExitStack() as stack:
+            is_captured = stack.enter_context(self.graphs.applied(self._splitter, self._call(ctx, inputs, mesh.layout)))
             if options:
                 options = options | {"fullgraph": options["fullgraph"] and not sites}
                 stack.enter_context(replaced(self._splitter, "compile", partial(_compile, **options)))
-            elif not unknown_blocks(sites):
+            elif not unknown_blocks(sites) and not (is_captured and self.family.is_text_constant):
                 spare = None if sites else partial(self._spare_bytes, ctx, inputs, mesh.layout)
                 stack.enter_context(self._text.applied(arguments["context"], mesh, ctx.topology, spare))
             output, patches = self._run(ctx, inputs, arguments, None if is_plain else mesh)
         outcome = patches.outcome if patches and mesh.is_first else None
         return ComfyResult(output=output if mesh.sequence.rank == 0 else None, outcome=outcome)
+
+    def _call(self, ctx: WorkerContext, inputs: ComfyInputs, layout: Layout) -> Call:
+        work = self.family.workload(inputs["arguments"]) if can_capture(ctx, inputs) else None
+        needed, spare = partial(self.activation_bytes, inputs, layout), partial(self._spare_bytes, ctx, inputs, layout)
+        return Call.of(ctx, inputs, layout, work, needed, spare)
 
     def drop_caches(self) -> None:
         self._text.clear()
@@ -168,6 +176,7 @@ class ComfyAdapter(ModelAdapter[ComfyInputs, ComfyResult]):
         return self._kernels[key]
 
     def set_loras(self, ctx: WorkerContext, loras: SentLoras, manager: WeightManager) -> None:
+        self.graphs.clear()
         manager.set_edits(install_loras(loras, self._patcher, ctx))
 
     def check_split(self, ctx: WorkerContext) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -12,10 +12,25 @@ from ..shared import installation
 
 
 class ComfyRunner(TransformerRunner):
+    def __init__(self, ctx: WorkerContext, source: dict[str, Any]) -> None:
+        super().__init__(ctx, source)
+        self._graphs, weights = cast(Any, self.adapter).graphs, self.weights
+        self._graphs.is_resident = lambda: not (weights.offloaded or weights.sharded_bytes)
+
     @classmethod
     def import_libraries(cls, ctx: WorkerContext, source: dict[str, Any]) -> None:
         installation.enter(ctx, source["source"]["comfyui"])
         super().import_libraries(ctx, source)
+
+    @property
+    def held_bytes(self) -> int:
+        return super().held_bytes + self._graphs.held_bytes
+
+    def offload(self, num_bytes: int | None = None) -> None:
+        """Graphs go first. They outlive a prompt, as the next one is often of the same size."""
+        freed = self._graphs.held_bytes
+        self._graphs.clear()
+        super().offload(None if num_bytes is None else max(num_bytes - freed, 0))
 
     def read_text(
         self,

@@ -1,0 +1,63 @@
+"""Blocks that are replayed from fixed buffers, as CUDA graphs are, against the live stock result."""
+
+import pytest
+
+pytestmark = pytest.mark.comfyui
+
+
+def on(count, layout="ulysses", **options):
+    return {"devices": f"cpu:{count}", "layout": layout, **options}
+
+
+def worst(result, measure="absolute"):
+    return max(error[measure] for error in result["errors"])
+
+
+@pytest.mark.parametrize(
+    ("name", "layout", "kinds"),
+    [
+        ("2.5", "ulysses=2 chunks=2", ["plain", "stg", "i2v", "guides_strength"]),
+        ("2.0", "ring=2 chunks=2 relay", ["guides_mask"]),
+        ("video", "batch=2", ["inpaint"]),
+    ],
+)
+def test_replays_follow_every_input(comfy, name, layout, kinds):
+    result = comfy.call("stock.replays:steps", name=name, parallel_config=on(2, layout), kinds=kinds, count=5)
+    assert worst(result) < 1e-4 and result["faults"] == [[None]] * 2
+    assert result["replayed"][0] == [0, 0] and result["replayed"][3:] == [[2 * len(kinds)] * 2] * 2
+    assert result["note"].startswith("2 blocks are replayed")
+
+
+@pytest.mark.parametrize(("name", "count", "blocks"), [("5b", 1, 2), ("vace", 2, 4 + 2 * 2)])
+def test_wan_is_replayed_with_its_side_branch(comfy, name, count, blocks):
+    result = comfy.call("stock.replays:steps", name=name, parallel_config=on(2, "ulysses" if count > 1 else "single"))
+    assert worst(result) < 1e-4 and result["replayed"][-1] == [blocks] * count + [0] * (2 - count)
+
+
+def test_quantised_weights_are_replayed(comfy):
+    result = comfy.call("stock.replays:steps", name="2.5-int8", parallel_config=on(2), kinds=["plain"])
+    assert worst(result, "relative") < 0.02 and result["replayed"][-1] == [2, 2]
+
+
+@pytest.mark.parametrize(
+    ("fault", "said"), [("stale input", "other bits"), ("host sync", "reads a value on the host"), ("no room", None)]
+)
+def test_a_rank_that_cannot_replay_runs_its_blocks_beside_one_that_does(comfy, fault, said):
+    config = on(2)
+    result = comfy.call("stock.replays:steps", name="2.5", parallel_config=config, kinds=["guides_mask"], fault=fault)
+    assert worst(result) < 1e-4 and result["replayed"][-1] == [2, 0]
+    (first,), (second,) = result["faults"]
+    assert first is None and (said in second if said else second is None)
+
+
+@pytest.mark.parametrize("weights", ["stream", "shard"])
+def test_weights_that_are_fetched_run_eagerly(comfy, weights):
+    config = on(2, weights=weights)
+    result = comfy.call("stock.replays:steps", name="2.5", parallel_config=config, kinds=["plain"])
+    assert worst(result) < 1e-4 and result["replayed"] == [[0, 0]] * 4
+
+
+def test_graphs_go_when_a_lora_comes_and_before_any_weight_does(comfy):
+    result = comfy.call("stock.replays:with_moving_weights", parallel_config=on(2))
+    assert worst(result) < 1e-4 and result["replayed"] == [0, 0, 0, 2] * 3
+    assert all(of_all > 0 == of_weights for ((of_all, of_weights),) in result["freed"])

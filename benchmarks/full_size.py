@@ -14,11 +14,13 @@ from torch import nn
 from ..models.planning import CallCosts
 from ..parallel.attention.chooser import Kernels
 from ..parallel.attention.split import SplitAttention
-from ..parallel.layout import Mesh
+from ..parallel.estimate import Workload
+from ..parallel.layout import Layout, Mesh
+from ..parallel.topology import Topology
 
 BLOCKS = 48
 SIZES = {"360p": (16, 11, 20), "720p": (16, 22, 40), "1080p": (16, 34, 60)}  # of the latent, for 121 frames
-_TEXT_TOKENS, _AUDIO_TOKENS = 1024, 126
+TEXT_TOKENS, AUDIO_TOKENS = 1024, 126
 _empty = partial(torch.empty, dtype=torch.bfloat16, device="meta")
 
 
@@ -27,6 +29,10 @@ class Subject:
     block: nn.Module
     costs: CallCosts  # of all blocks
     run: Callable[[Mesh], object]
+    # Makes a `run` that passes twice through the block, and records and replays it as a worker would.
+    captured: Callable[[], Callable[[Mesh], object]] | None = None
+    share_saved: Callable[[Layout, Workload, Topology], float] = lambda *_: 0.0  # by that, as a worker reckons it
+    as_planned: Callable[[Workload, Topology, int], Workload] = lambda work, *_: work
 
 
 def in_comfyui(size: str) -> Subject:
@@ -34,13 +40,14 @@ def in_comfyui(size: str) -> Subject:
 
     from ..comfyui.families.ltx import tiny as ltx_tiny
     from ..comfyui.families.ltx.transformer import Ltx
+    from ..comfyui.worker.captured import Call, CapturedBlocks, as_planned, share_saved
     from ..comfyui.worker.splitter import Splitter
 
     changes = ltx_tiny.FULL_SIZE | {"num_layers": 1, "connector_num_layers": 1}
     model = Ltx(ltx_tiny.empty_transformer("2.5", torch.bfloat16, "meta", **changes).requires_grad_(False))
     splitter = Splitter(model)
-    sigma, text = _empty(1, dtype=torch.float32), _empty(1, _TEXT_TOKENS, ltx_tiny.text_width(model.network))
-    call = {"x": [_empty(1, 128, *SIZES[size]), _empty(1, 8, _AUDIO_TOKENS, 16)], "context": text}
+    sigma, text = _empty(1, dtype=torch.float32), _empty(1, TEXT_TOKENS, ltx_tiny.text_width(model.network))
+    call = {"x": [_empty(1, 128, *SIZES[size]), _empty(1, 8, AUDIO_TOKENS, 16)], "context": text}
     arguments: dict[str, Any] = call | {"timestep": sigma, "a_timestep": sigma, "attention_mask": None}
     fused = {"optimized_attention_override": lambda _, *args, **kwargs: attention_pytorch(*args, **kwargs)}
 
@@ -49,8 +56,19 @@ def in_comfyui(size: str) -> Subject:
         is_split = mesh.layout.workers > 1
         return splitter.run(inputs, mesh, Kernels("torch", check=False)) if is_split else model.forward(inputs)
 
-    work = replace(model.workload(arguments), blocks=BLOCKS)
-    return Subject(model.blocks[0], CallCosts(work, partial(model.activation_bytes, arguments)), run)
+    def run_captured(graphs: CapturedBlocks, mesh: Mesh) -> object:
+        blocks = model.network.transformer_blocks
+        blocks.append(blocks[0])
+        try:
+            with graphs.applied(splitter, Call(sigma.device, mesh.layout, share_saved=1.0)):
+                return run(mesh)
+        finally:
+            del blocks[1]
+
+    costs = CallCosts(replace(model.workload(arguments), blocks=BLOCKS), partial(model.activation_bytes, arguments))
+    return Subject(
+        model.blocks[0], costs, run, lambda: partial(run_captured, CapturedBlocks()), share_saved, as_planned
+    )
 
 
 def in_diffusers(size: str) -> Subject:
@@ -60,11 +78,11 @@ def in_diffusers(size: str) -> Subject:
     config, tokens, sigma = split.model.config, frames * height * width, _empty(1, dtype=torch.float32)
     arguments: dict[str, Any] = {
         "hidden_states": _empty(1, tokens, config.in_channels),
-        "audio_hidden_states": _empty(1, _AUDIO_TOKENS, config.audio_in_channels),
-        "encoder_hidden_states": _empty(1, _TEXT_TOKENS, config.cross_attention_dim),
-        "audio_encoder_hidden_states": _empty(1, _TEXT_TOKENS, config.audio_cross_attention_dim),
+        "audio_hidden_states": _empty(1, AUDIO_TOKENS, config.audio_in_channels),
+        "encoder_hidden_states": _empty(1, TEXT_TOKENS, config.cross_attention_dim),
+        "audio_encoder_hidden_states": _empty(1, TEXT_TOKENS, config.audio_cross_attention_dim),
         **dict.fromkeys(("timestep", "audio_timestep", "sigma"), sigma),
-        **{"num_frames": frames, "height": height, "width": width, "audio_num_frames": _AUDIO_TOKENS},
+        **{"num_frames": frames, "height": height, "width": width, "audio_num_frames": AUDIO_TOKENS},
     }
     work = replace(inputs.workload(config, arguments), blocks=BLOCKS)
     return Subject(

@@ -10,6 +10,8 @@ GIB = 1 << 30
 SUSTAINED = 0.75  # of a card's stated arithmetic and memory speeds
 LAUNCH_SECONDS = 15e-6  # of the host's time, with the Python around the launch
 COLLECTIVE_SECONDS = 100e-6  # likewise, to start one exchange
+GRAPH_NODE_SECONDS = 0.2e-6  # for each kernel of a graph, beyond one launch for the graph
+LOOKUP_SECONDS = 100e-6  # to find a block's graphs from its arguments
 # A CUDA context and a desktop take this much of a card before any tensor does.
 _SYSTEM_BYTES = {"Linux": GIB // 2, "Windows": GIB}
 

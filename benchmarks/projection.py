@@ -11,7 +11,9 @@ import torch
 
 from ..comfyui.shared import installation
 from ..models.planning import plan_call
+from ..parallel import graphs
 from ..parallel.group import Group
+from ..parallel.hooks import replaced
 from ..parallel.layout import Layout, Mesh
 from ..parallel.memory import GPU_RESERVE_BYTES
 from ..parallel.weights.budget import Budget
@@ -23,6 +25,7 @@ from .replay import Player, replay
 from .report import table
 from .tape import Exchange, Tape
 
+_STEPS = 8  # of the distilled model
 _OUTSIDE_BLOCKS_BYTES = 900 * 10**6  # the embedders, which stay in 16 bits
 
 
@@ -55,13 +58,21 @@ def run(settings: Settings) -> list[Projection]:
     return rows
 
 
-def record(subject: Subject, layout: Layout, rank: int) -> Tape:
+def record(subject: Subject, layout: Layout, rank: int, with_graphs: bool = False) -> Tape:
+    """With graphs, the call's start includes a first block, which also fills the buffers that all blocks read."""
     tape = Tape()
     mesh = Mesh.of(Group(tape, range(max(layout.ranks) + 1), rank, torch.device("meta")), layout)
     assert mesh is not None
-    block = subject.block
+    block, run = subject.block, subject.run
+    if with_graphs and subject.captured:
+        run = subject.captured()
+        with replaced(graphs, "recorder_for", lambda _: tape), replaced(graphs, "same_bits", lambda *_: True), tape:
+            run(mesh)  # records
+            run(mesh)  # compares, but there are no values here
+        tape.sections = [[]]
     with block.register_forward_pre_hook(tape.next_section), block.register_forward_hook(tape.next_section), tape:
-        subject.run(mesh)
+        run(mesh)
+    tape.sections[:-2] = [[event for section in tape.sections[:-2] for event in section]]
     return tape
 
 
@@ -73,30 +84,35 @@ def as_text(rows: Sequence[Projection]) -> str:
     return f"PROJECTION of one step against the fastest card alone: a replay, not a measurement.\n{table(lines)}"
 
 
-def _project(
-    model: str, name: str, machine: Machine, subject: Subject, tape_of: Callable[[Layout, int], Tape]
-) -> Projection:
+def _project(model: str, name: str, machine: Machine, subject: Subject, tape_of: Callable[..., Tape]) -> Projection:
     size, block_bytes = len(machine.cards), sum(weight.numel() for weight in subject.block.parameters())
     blocks = BLOCKS * block_bytes
     rooms = [machine.capacity(rank) - GPU_RESERVE_BYTES for rank in range(size)]
 
-    def seconds(layout: Layout) -> float:
+    def seconds(layout: Layout, with_graphs: bool = False) -> float:
         players = []
         for place, rank in enumerate(layout.ranks if size == 2 else layout.ranks[:1]):
-            tape = tape_of(replace(layout, shares=()) if layout.is_even else layout, 0 if layout.is_even else place)
+            taped = (replace(layout, shares=()), 0) if layout.is_even else (layout, place)
+            tape = tape_of(*taped, False)
             missing = blocks + _OUTSIDE_BLOCKS_BYTES + tape.peak - rooms[rank]
             if missing > blocks - 2 * block_bytes:
                 return math.inf
-            players.append(Player(rank, tape, max(missing, 0) / BLOCKS))
-        return replay(machine, players, BLOCKS)
+            if with_graphs and missing > 0:
+                return seconds(layout)
+            players.append(Player(rank, tape_of(*taped, with_graphs), max(missing, 0) / BLOCKS))
+        return replay(machine, players, BLOCKS - with_graphs)
+
+    def warm_seconds(layout: Layout) -> float:
+        return seconds(layout, subject.share_saved(layout, subject.costs.work, machine.topology) > 0)
 
     whole, least = _OUTSIDE_BLOCKS_BYTES + blocks, _OUTSIDE_BLOCKS_BYTES + 2 * block_bytes
     budgets = [Budget(room, whole, least, blocks, blocks, blocks, BLOCKS) for room in rooms]
-    choice = plan_call(subject.costs, budgets, machine.topology, "auto", "auto").choice
-    auto, times = choice.layout, {layout: seconds(layout) for layout in (*_layouts(machine), choice.layout)}
+    costs = replace(subject.costs, work=subject.as_planned(subject.costs.work, machine.topology, _STEPS))
+    choice = plan_call(costs, budgets, machine.topology, "auto", "auto").choice
+    auto, times = choice.layout, {layout: warm_seconds(layout) for layout in (*_layouts(machine), choice.layout)}
     best = min(times, key=times.__getitem__)
-    alone = min(time for layout, time in times.items() if layout.workers == 1)
-    events = tape_of(replace(auto, shares=()) if auto.is_even else auto, 0).sections[1]
+    alone = min(seconds(layout) for layout in times if layout.workers == 1)
+    events = tape_of(replace(auto, shares=()) if auto.is_even else auto, 0, False).sections[1]
     sent = BLOCKS * sum(event.sent for event in events if isinstance(event, Exchange))
     figures = times[auto], choice.seconds, times[best]
     return Projection(model, name, size, alone / times[auto], sent, str(auto), *figures, str(best))

@@ -2,7 +2,8 @@
 
 Each rank has a host that queues work, and a device that does it in order. A launch takes the longer of its arithmetic
 and its memory traffic. An exchange starts once all devices have got to it and the link is free. Weights that do not fit
-are uploaded a block ahead, in the time that exchanges leave on the link.
+are uploaded a block ahead, in the time that exchanges leave on the link. A graph costs the host one launch and a little
+for each kernel, and the device as much as its launches would.
 """
 
 from __future__ import annotations
@@ -10,8 +11,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from .machines import COLLECTIVE_SECONDS, LAUNCH_SECONDS, SUSTAINED, Machine
-from .tape import Event, Exchange, Launch, Tape, Wait
+from .machines import COLLECTIVE_SECONDS, GRAPH_NODE_SECONDS, LAUNCH_SECONDS, LOOKUP_SECONDS, SUSTAINED, Machine
+from .tape import Event, Exchange, Graph, Launch, Tape, Wait
 
 _SHORTEST_KERNEL_SECONDS = 3e-6
 _WIRE_SECONDS = 20e-6
@@ -49,14 +50,19 @@ def replay(machine: Machine, players: Sequence[Player], blocks: int) -> float:
 def _play(machine: Machine, players: Sequence[Player], section: int, link: _Link) -> None:
     """All ranks make the same exchanges and waits in the same order, with launches of their own between."""
     positions = [iter(player.tape.sections[section]) for player in players]
+    for player in players:
+        player.host += LOOKUP_SECONDS * any(isinstance(event, Graph) for event in player.tape.sections[section])
     while True:
         events: list[Event] = []
         for player, position in zip(players, positions, strict=True):
             for event in position:
-                if not isinstance(event, Launch):
+                if isinstance(event, Launch):
+                    _launch(machine, player, [event], LAUNCH_SECONDS)
+                elif isinstance(event, Graph):
+                    _launch(machine, player, event.launches, LAUNCH_SECONDS + len(event.launches) * GRAPH_NODE_SECONDS)
+                else:
                     events.append(event)
                     break
-                _launch(machine, player, event)
         if not events:
             return
         if isinstance(events[0], Wait):
@@ -68,11 +74,13 @@ def _play(machine: Machine, players: Sequence[Player], section: int, link: _Link
             _exchange(machine, players, [event for event in events if isinstance(event, Exchange)], link)
 
 
-def _launch(machine: Machine, player: Player, launch: Launch) -> None:
+def _launch(machine: Machine, player: Player, launches: Sequence[Launch], host_seconds: float) -> None:
     card = machine.cards[player.rank]
-    seconds = max(launch.flops / card.teraflops / 1e12, launch.bytes_moved / card.memory_rate / 1e9) / SUSTAINED
-    player.host += LAUNCH_SECONDS
-    player.device = max(player.device, player.host) + max(seconds, _SHORTEST_KERNEL_SECONDS)
+    player.host += host_seconds
+    player.device = max(player.device, player.host)
+    for launch in launches:
+        seconds = max(launch.flops / card.teraflops / 1e12, launch.bytes_moved / card.memory_rate / 1e9) / SUSTAINED
+        player.device += max(seconds, _SHORTEST_KERNEL_SECONDS)
 
 
 def _exchange(machine: Machine, players: Sequence[Player], exchanges: list[Exchange], link: _Link) -> None:

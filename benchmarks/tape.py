@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
 
+from ..parallel.hooks import replaced
 from ..parallel.links import Transfers
 from .allocator import CountingAllocator
 
@@ -27,13 +29,20 @@ class Wait(NamedTuple):
     back: int  # for the exchange that was started so many before the latest
 
 
-Event = Launch | Exchange | Wait
+class Graph(NamedTuple):
+    """Launches that the host starts as one."""
+
+    launches: tuple[Launch, ...]
+
+
+Event = Launch | Graph | Exchange | Wait
 
 
 class Tape(CountingAllocator):
-    """Also serves as the rank's link. `sections` are the call's start, its blocks, and its end."""
+    """Also the rank's link and its graphs' recorder. `sections` are the call's start, its blocks, and its end."""
 
     name = "tape"
+    held_bytes = 0
 
     def __init__(self) -> None:
         super().__init__()
@@ -51,6 +60,17 @@ class Tape(CountingAllocator):
 
     def mark(self) -> None:
         return None
+
+    @contextmanager
+    def recording(self, add: Callable[[Callable[[], object]], None]) -> Iterator[None]:
+        launches: list[Any] = []
+        with replaced(self, "sections", [launches]):
+            yield
+        if launches:
+            add(lambda: self.sections[-1].append(Graph(tuple(launches))))
+
+    def borrow(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor
 
     def saw(self, func: Any, inputs: list[torch.Tensor], made: list[torch.Tensor]) -> None:
         name = func.overloadpacket.__name__

@@ -8,7 +8,7 @@ from splitreel.benchmarks.harness import Settings
 from splitreel.benchmarks.launch import run_projection
 from splitreel.benchmarks.machines import MACHINES, Card, Machine
 from splitreel.benchmarks.replay import Player, replay
-from splitreel.benchmarks.tape import Exchange, Launch, Tape, Wait
+from splitreel.benchmarks.tape import Exchange, Graph, Launch, Tape, Wait
 from splitreel.parallel.layout import Layout
 
 
@@ -57,3 +57,18 @@ def test_splitting_adds_few_launches_to_a_block_and_merging_takes_the_same_few_a
     assert launches[8] <= launches[1] + 32
     after_the_last_wait = [[type(event) for event in reversed(blocks[n])].index(Wait) for n in (2, 8)]
     assert after_the_last_wait[0] == after_the_last_wait[1]
+
+
+def test_a_graph_saves_the_hosts_time_and_none_of_the_devices():
+    machine, tape = Machine((Card(8, 4, 1000),), 1, "Linux"), Tape()
+    for flops, eager, replayed in [(0, 15e-3, 3e-3), (3e8, 0.1, 0.1)]:  # of a kernel; then seconds for a thousand
+        launches = (Launch(flops, 0),) * 1000
+        for events, seconds in [(launches, eager), ([Graph(launches)], replayed)]:
+            tape.sections = [[], events, []]
+            assert replay(machine, [Player(0, tape, 0)], 20) == pytest.approx(20 * seconds, 0.01)
+
+
+@pytest.mark.comfyui
+def test_graphs_let_eight_fast_cards_share_a_small_video(rows):
+    (row,) = [row for row in rows if row.link == "8 x H100" and "360p" in row.model]
+    assert row.speedup >= 3

@@ -116,6 +116,10 @@ def _attention(kind: str, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
 def _split_attention(q: Tensor, k: Tensor, v: Tensor, kind: str) -> Tensor:
     step = Step.current
     assert step is not None
+    if torch.is_autocast_enabled(device := "cpu" if q.is_cpu else "cuda"):  # as torch's own attention does
+        with torch.autocast(device, enabled=False):
+            q, k, v = (tensor.to(torch.get_autocast_dtype(device)) for tensor in (q, k, v))
+            return _split_attention(q, k, v, kind)
     if kind == "replicated":
         return step.attention.replicated(q, k, v).contiguous()
     return step.attention(q, k, v, step.pattern if kind == "masked" else full, relay=step.relay).contiguous()

@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import inspect
-import sys
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from functools import partial
-from itertools import chain
-from types import FunctionType, ModuleType
+from types import FunctionType
 from weakref import WeakKeyDictionary
 
 from torch import nn
@@ -43,55 +41,6 @@ def find_changes(root: nn.Module, name: str, stock: Collection[str]) -> Iterator
                 seen.add(each)
 
 
-def find_root_changes(root: nn.Module, name: str, stock: Collection[str]) -> Iterator[Change]:
-    """Quicker than `find_changes`: only in `root` itself and its classes' `forward`, not in its parts."""
-    yield from _instance_changes(root, name)
-    for kind in type(root).__mro__[:-1]:
-        yield from _class_changes(kind, name, stock, ["forward"])
-
-
-class Glance:
-    """A quick look at which code is in `root`, in its classes, in the files that define those, and in `helpers`."""
-
-    def __init__(self, root: nn.Module, stock: Collection[str], helpers: Sequence[ModuleType] = ()) -> None:
-        modules = self._modules = list(root.modules())
-        classes = {each for kind in set(map(type, modules)) for each in kind.__mro__[:-1]}
-        homes = {kind.__module__ for kind in classes if kind.__module__.partition(".")[0] != "torch"}
-        self.files = [*helpers, *(sys.modules[home] for home in homes if home.partition(".")[0] in stock)]
-        # A new method or hook lengthens one of these, and a replaced child or function shows among the identities.
-        self._sized = [part for each in modules for part in (vars(each), each._forward_pre_hooks, each._forward_hooks)]
-        self._tables = [each._modules for each in modules if each._modules] + [*map(vars, [*classes, *self.files])]
-        self._methods = [(vars(each), name) for each in modules for name in _hidden_methods(each)]
-        self._seen = self._look()
-
-    def has_changed(self) -> bool:
-        return self._look() != self._seen
-
-    def _look(self) -> list[object]:
-        entries = chain.from_iterable(table.values() for table in self._tables)
-        methods = (table.get(name) for table, name in self._methods)
-        return [*map(type, self._modules), *map(len, self._sized), *map(id, entries), *methods]
-
-
-class Watch:
-    """A search for changes before every call. That takes long, so it is repeated only if something has moved."""
-
-    def __init__(self, root: nn.Module, name: str, stock: Collection[str], helpers: Sequence[ModuleType] = ()) -> None:
-        self._root, self._name, self._stock, self._helpers = root, name, stock, helpers
-        self._glance: Glance | None = None
-        self._changes: list[Change] = []
-
-    def changes(self) -> list[Change]:
-        """What `find_changes` finds, and replaced functions in the files that a `Glance` covers."""
-        if self._glance is None or self._glance.has_changed():
-            self._glance = Glance(self._root, self._stock, self._helpers)
-            self._changes = [*find_changes(self._root, self._name, self._stock)]
-            self._changes += [
-                change for file in self._glance.files for change in _replaced_functions(file, self._stock)
-            ]
-        return self._changes
-
-
 def is_compiled(module: object) -> bool:
     """Whether `module` is torch.compile's shell around another."""
     return type(module).__name__ == "OptimizedModule" and type(module).__module__.startswith("torch.")
@@ -124,12 +73,12 @@ def _instance_changes(module: nn.Module, path: str) -> Iterator[Change]:
     yield from replaced_methods(module, path)
 
 
-def _class_changes(kind: type, path: str, stock: Collection[str], names: Sequence[str] = ()) -> Iterator[Change]:
+def _class_changes(kind: type, path: str, stock: Collection[str]) -> Iterator[Change]:
     package = kind.__module__.partition(".")[0]
     if package not in stock and package not in _HELPER_PACKAGES:
         yield Change(f"a foreign class as {path}", path, kind)
     elif package in stock and kind is not nn.Module:
-        for name in names or vars(kind):
+        for name in vars(kind):
             function = function_in(vars(kind).get(name)) if not name.startswith("__") else None
             if function and function.__globals__["__name__"].partition(".")[0] not in (*stock, *_HELPER_PACKAGES):
                 yield Change(f"a replaced {kind.__name__}.{name}", f"{path}.{name}", function)
@@ -141,13 +90,3 @@ def _hidden_methods(owner: object) -> set[str]:
     if kind not in _methods_by_class:
         _methods_by_class[kind] = frozenset(name for name in dir(kind) if inspect.isfunction(getattr(kind, name, None)))
     return vars(owner).keys() & _methods_by_class[kind]
-
-
-def _replaced_functions(file: ModuleType, stock: Collection[str]) -> Iterator[Change]:
-    """Functions in `file` that come neither from its own packages nor from an installed library."""
-    for name, value in vars(file).items():
-        function = function_in(value) if isinstance(value, (FunctionType, partial)) else None
-        package = function.__globals__.get("__name__", "").partition(".")[0] if function else ""
-        is_known = package in stock or package in sys.stdlib_module_names
-        if function and not is_known and "-packages" not in function.__code__.co_filename:
-            yield Change(f"a replaced {file.__name__}.{name}", f"{file.__name__}.{name}", function)

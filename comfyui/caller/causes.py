@@ -5,18 +5,21 @@ from __future__ import annotations
 import functools
 import inspect
 import sys
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
+import comfy.float
+import comfy.lora
+import comfy.weight_adapter
 from comfy.ldm.modules import attention
 
-from ...models.guard import Change
+from ...models.guard import Change, name_of
 from ...parallel.packet import NotPlainData, check_plain
+from ..shared.reach import is_foreign
 from ..shared.weight_patches import WeightPatches
 from . import loras
 from .culprits import Cause
 
-STOCK_PACKAGES = ("comfy", "torch")
 NETWORK_PREFIX = "diffusion_model."
 # Run around the network, in ComfyUI's process.
 _CALLER_SIDE = ("wrappers", "callbacks")
@@ -47,16 +50,15 @@ def _has_unsendable_patch(key: str, patcher: Any) -> bool:
     return any(loras.unsendable({key: patcher.patches.get(key, [])}))
 
 
-def in_changes(changes: Iterable[Change], patched_by_others: Container[str] = ()) -> Iterator[Cause]:
-    return (Cause(str(change), change.code) for change in lasting(changes, patched_by_others))
+def in_changes(changes: Iterable[Change]) -> Iterator[Cause]:
+    return (Cause(str(change), change.code) for change in changes)
 
 
-def lasting(changes: Iterable[Change], patched_by_others: Container[str]) -> Iterator[Change]:
-    """Leaves out the object patches of other branches of the graph, which ComfyUI undoes by itself."""
-    for change in changes:
-        parts = change.path.split(".")
-        if not any(".".join(parts[:depth]) in patched_by_others for depth in range(1, len(parts) + 1)):
-            yield change
+def in_lora_code() -> Iterator[Cause]:
+    """Workers apply weight patches with ComfyUI's own functions, which some packs replace."""
+    functions = [comfy.lora.calculate_weight, comfy.float.stochastic_rounding]
+    functions += [adapter.calculate_weight for adapter in comfy.weight_adapter.adapters]
+    return (Cause(f"a LoRA under a replaced {name_of(each)}", each) for each in functions if is_foreign(each))
 
 
 def in_layer_attention(network: Any, options: dict[str, Any]) -> Iterator[Cause]:
@@ -64,7 +66,7 @@ def in_layer_attention(network: Any, options: dict[str, Any]) -> Iterator[Cause]
     if "optimized_attention_override" in options:
         return
     for name, module in network.named_modules():
-        if getattr(vars(module).get("comfy_attention"), "function", None):
+        if getattr(getattr(module, "comfy_attention", None), "function", None):
             fix = "Choose one attention for all layers with ComfyUI's Model Attention Backend node"
             yield Cause(f"the attention that this file chooses for {name}", fix=fix)
 

@@ -27,18 +27,20 @@ from ...workers.caller.config import ParallelConfig
 from ...workers.caller.errors import WorkerError
 from ...workers.caller.model_handle import ModelHandle
 from ..shared import text_encoders
+from ..shared.ambient import ambient_state
 from ..shared.text_placement import may_divide
-from ..shared.torch_settings import torch_settings
 from . import causes, loras, run_record
 from .culprits import Cause
 from .fallback import Fallback
-from .loaded_files import changed_files, stamps_when_loaded
+from .loaded_files import changed_files, has_known_provenance, stamps_when_loaded
+from .sameness import Sameness
 
 _RUNNER = "comfyui.worker.text_encoder:TextEncoder"
 _WORK = "Text encoding"
 _STOCK_WAY = "Load it with Load CLIP or another of ComfyUI's loaders, or leave the launcher's clip input empty"
 _VALUES_PER_IMAGE_TOKEN = 2048  # roughly, for an estimate of memory
 _RESULTS_KEPT = 8
+_METHODS = ("encode_token_weights", "set_clip_options", "reset_clip_options")  # that workers call
 
 # By encoder, then by request, the least recently used first. A change of the model runs the launcher again, and so
 # every node behind its clip, which without the launcher ComfyUI's cache would have answered.
@@ -108,6 +110,7 @@ class EncoderLink:
         except ValueError:  # a file has gone, which `causes` tells
             self._origin = None
         self.handle = ModelHandle(parallel_config, _RUNNER, self._origin, clip.patcher.model_size())
+        self._sameness = Sameness(clip.patcher, self._encoder, "", self.handle, _METHODS)
 
     def causes(self, clip: Any) -> list[Cause]:
         """Why workers would not compute what this process would."""
@@ -130,6 +133,7 @@ class EncoderLink:
         """Between the encoder here and the one that a worker builds from its files."""
         for key in patcher.object_patches.keys() - {"manual_cast_dtype"}:
             yield Cause(f'the object patch "{key}"', patcher.object_patches[key])
+        yield from causes.in_changes(self._sameness.look())
 
     def run(self, clip: Any, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """One of comfy.sd.CLIP's methods, with the encoder wherever that is best."""
@@ -138,7 +142,16 @@ class EncoderLink:
         call = getattr(comfy.sd.CLIP, method)
         found = self.causes(clip)
         try:
-            request = _digest([method, args, kwargs, clip.layer_idx, str(clip.patcher.patches_uuid), torch_settings()])
+            request = _digest(
+                [
+                    method,
+                    args,
+                    kwargs,
+                    clip.layer_idx,
+                    str(clip.patcher.patches_uuid),
+                    ambient_state(clip.patcher.load_device),
+                ]
+            )
         except NotPlainData as error:
             found.append(Cause(f"these tokens ({error})"))
         if found:
@@ -146,12 +159,20 @@ class EncoderLink:
                 self._fallback.report(_WORK, found)
             return call(stock, *args, **kwargs)
         has_hooks = clip.patcher.forced_hooks is not None or clip.apply_hooks_to_conds is not None
-        results = {} if has_hooks else _results.setdefault(self._encoder, {})
+        # An unknown node may have changed the encoder since it gave a result.
+        results = (
+            {}
+            if has_hooks or not has_known_provenance(clip.patcher, "CLIP")
+            else _results.setdefault(self._encoder, {})
+        )
         if request in results:
             result = results.pop(request)
         elif method == "generate" or self._is_better_here(clip.patcher):
             # ComfyUI writes text from CUDA graphs, which workers lack, and another card's rounding changes the words.
             result = call(stock, *args, **kwargs)
+        elif found := self._sameness.causes("CLIP"):
+            self._fallback.report(_WORK, found)
+            return call(stock, *args, **kwargs)
         else:
             result = self._on_workers(stock, lambda: call(stock, *args, **kwargs))
         results[request] = result
@@ -223,7 +244,7 @@ class _RemoteEncoder:
             "options": self._options,
             "home": self._home,
             "uses_bf16": mm.should_use_bf16(patcher.load_device),
-            "settings": torch_settings(),
+            "settings": ambient_state(patcher.load_device),
             "loras": loras.for_sending(patches, patcher.force_cast_weights, version, dynamic),
             "lora_version": version,
         }

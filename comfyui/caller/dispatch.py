@@ -9,6 +9,7 @@ import inspect
 import uuid
 import weakref
 from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,11 @@ import comfy.hooks
 import comfy.model_management as mm
 import torch
 from comfy.patcher_extension import WrappersMP
+from torch import nn
+from torch.nn.modules.module import register_module_forward_pre_hook
+from torch.utils.hooks import RemovableHandle
 
+from ...models.guard import Change, replaced_methods
 from ...models.handle import TransformerHandle
 from ...parallel.layout import Layout
 from ...parallel.packet import map_leaves
@@ -26,19 +31,22 @@ from ...workers.caller.config import ParallelConfig
 from ...workers.caller.errors import WorkerError
 from ...workers.caller.input_cache import Reused
 from ..family import Arguments, Family, streams
+from ..shared.ambient import ambient_state
 from ..shared.calls import ComfyInputs, CompileOptions
 from ..shared.gguf_files import SentDequantiser
 from ..shared.patch_sites import PatchFailed
 from ..shared.pickling import Unsendable
-from ..shared.torch_settings import torch_settings
 from ..shared.weight_patches import WeightPatches
 from . import causes, gguf_pack, loras, merges
 from .culprits import Cause
 from .fallback import Fallback
 from .head_start import ADAPTER, RUNNER, busy_gpus
-from .patch_finder import ONE_HOST_ONLY, PatchFinder
-from .patches import Patch
+from .loaded_files import has_known_provenance
+from .patch_finder import ONE_HOST_ONLY, Found, PatchFinder
+from .patches import CodePatch
+from .provenance import is_surrounded
 from .read_ahead import read_later_models
+from .sameness import Sameness
 from .sources import Source, model_files_in_prompt
 
 _CHANGING = ("x", "timestep", "transformer_options")  # the other arguments of a network tend to repeat
@@ -51,6 +59,7 @@ _PATCHER_FIELDS = (
     "injections",
     "hook_patches",
 )
+_METHODS = ("_forward", "preprocess_text_embeds")  # of a network, that workers call
 _signature = cache(inspect.signature)
 
 
@@ -64,9 +73,17 @@ class ModelLink:
         model = Family.of(network)
         assert model is not None
         self._model, self._gguf_pack = model, gguf_pack.pack_of(model.widest_layer)
-        self._finder = PatchFinder(stock, model, self._gguf_pack, parallel_config.device_set().cluster is None)
+        self._finder = PatchFinder(model, parallel_config.device_set().cluster is None)
+        self._sameness = Sameness(
+            stock, network, causes.NETWORK_PREFIX, self.handle, _METHODS, stand_ins=self._gguf_pack
+        )
+        self.object_patches: dict[str, object] = {}  # of the BaseModel, in the present sampling
+        self.written_through: dict[str, object] = {}  # what nodes have set on it by way of its hollow twin
         self._patcher: Any = lambda: None
-        self._is_checked = self._has_read_ahead = self.is_loading = False
+        self._is_checked = self._has_read_ahead = self.is_loading = self._shows_batch = False
+        self._is_known = True  # every node that has held the model is stock or listed
+        self._changes: list[Change] = []  # as of the last look
+        self._guard: RemovableHandle | None = None
         self._late_causes: list[Cause] = []
         self._unsplit: Any = None  # the stock patcher that runs the present sampling, if one does
         self._room: int | None = None  # that was asked for when it was loaded
@@ -78,20 +95,50 @@ class ModelLink:
     def is_unsplit(self) -> bool:
         return self._unsplit is not None
 
+    @property
+    def batches_as_stock(self) -> bool:
+        """Otherwise guidance branches are always joined, so that workers can divide them."""
+        return self._shows_batch or self.is_unsplit
+
     def load_ahead(self, patcher: Any) -> None:
         if not self.handle.is_loaded and not self.standing_causes(patcher):
             self.handle.load_ahead(busy_gpus())
 
     def use(self, patcher: Any) -> None:
-        """Begin a sampling with the patches of the launched `patcher`."""
+        """Take the patches of the launched `patcher`. As loading a clone does, this takes out another branch's."""
         self.finish()
+        self.stock.unpatch_model(unpatch_weights=False)
         self._patcher, self._has_read_ahead = weakref.ref(patcher), False
+        self._is_known = has_known_provenance(self.stock, "MODEL")
+
+    def begin(self) -> None:
+        """A sampling. Code that runs around the network could call one of its layers, which needs the weights here."""
+        if self.runs_split() and (self._changes or not self._is_known):
+            layers = set(self.network.modules()) - {self.network}
+            self._guard = register_module_forward_pre_hook(partial(self._before_layer, layers))
+
+    def _before_layer(self, layers: set[nn.Module], layer: nn.Module, _inputs: object) -> None:
+        if layer in layers and not self.is_unsplit:
+            self.runs_split([Cause(f"a call of the network's {type(layer).__name__} from outside")])
 
     def finish(self) -> None:
         if self.is_unsplit:
             self._unsplit.clean_hooks()
-        self._unsplit, self._room, self._is_checked, self._late_causes = None, None, False, []
+        if self._guard:
+            self._guard.remove()
+        self._unsplit, self._room, self._guard = None, None, None
+        self._is_checked = self._shows_batch = False
+        self._late_causes = []
         self._weight_patches = (None, {})  # they would keep a LoRA alive
+
+    def choose_batching(self, model_options: dict[str, Any]) -> None:
+        """Code other than the network's may tell a joined call from two, so it gets the calls that stock makes."""
+        leaves: list[object] = []
+        map_leaves(
+            [model_options.get("model_function_wrapper"), model_options.get("transformer_options")], leaves.append
+        )
+        has_patches = any(key.startswith(causes.NETWORK_PREFIX) for key in self._patcher_in_use().object_patches)
+        self._shows_batch = has_patches or bool(self._changes) or not self._is_known or any(map(callable, leaves))
 
     def hooks_changed(self) -> None:
         self._hooks_version = uuid.uuid4().hex
@@ -103,16 +150,24 @@ class ModelLink:
             self.runs_split([cause])
 
     def standing_causes(self, patcher: Any) -> list[Cause]:
-        """All that is known before the first call."""
-        options = patcher.model_options.get("transformer_options", {})
+        """All that is known before the first call, without asking a worker."""
+        if changed := self.source.changed_files(self.stock):
+            return changed
+        options, weight_patches = patcher.model_options.get("transformer_options", {}), self._weight_patches_of(patcher)
+        self._changes = self._sameness.look()
+        on_base = replaced_methods(self.stock.model, "model")
+        nested = [key for key in patcher.object_patches if "." in key and not key.startswith(causes.NETWORK_PREFIX)]
         found = [
-            *self._finder.find(patcher, options).causes,
+            *self._finder.find(self._changes, patcher, options).causes,
             *causes.in_patcher(patcher),
-            *causes.in_weight_patches(self._weight_patches_of(patcher)),
+            *causes.in_weight_patches(weight_patches),
+            *(causes.in_lora_code() if weight_patches else ()),
             *causes.in_options(self.network, options),
             *causes.in_layer_attention(self.network, options),
-            *self.source.changed_weights(self.stock, self.network),
-            *self.source.changed_settings(self.stock),
+            *causes.in_changes(
+                each for each in on_base if all(each.code is not v for v in self.written_through.values())
+            ),
+            *(Cause(f'the object patch "{key}"', patcher.object_patches[key]) for key in nested),
         ]
         if self._gguf_pack and not self._finder.can_send_code:
             found.append(Cause("a GGUF model", fix=ONE_HOST_ONLY, loader_of="model"))
@@ -124,6 +179,9 @@ class ModelLink:
         if not self.is_unsplit:
             found = [] if self._is_checked else [*self.standing_causes(patcher), *self._late_causes]
             found += [*in_call, *causes.in_weight_patches(patcher.get_combined_hook_patches(patcher.current_hooks))]
+            found = found or self._sameness.differences(lambda code: getattr(code, "func", None) == self._before_layer)
+            if not (found or self._is_checked or self._is_known):
+                found = self._sameness.changed_weights(self._sameness.weight_identities())
             if not found:
                 self._is_checked = True
                 return True
@@ -144,8 +202,7 @@ class ModelLink:
         stock = self.stock.clone()
         for name in _PATCHER_FIELDS:
             setattr(stock, name, getattr(patcher, name))
-        inner = [key for key in patcher.object_patches if key.startswith(causes.NETWORK_PREFIX)]
-        stock.object_patches = {key: patcher.object_patches[key] for key in inner}
+        stock.object_patches = {key: value for key, value in patcher.object_patches.items() if key != "diffusion_model"}
         stock.hook_mode = comfy.hooks.EnumHookMode.MinVram
         return stock.get_non_dynamic_delegate() if stock.hook_patches and stock.is_dynamic() else stock
 
@@ -172,24 +229,30 @@ class ModelLink:
     @torch.compiler.disable
     def call(self, *args: Any, **kwargs: Any) -> Any:
         """In place of calling the network, which runs its hooks too."""
-        if self.runs_split(self._finder.around_network(), partial(self._room_for, args, kwargs)):
-            return self._forward_split(args, kwargs)
+        if self.runs_split((), partial(self._room_for, args, kwargs)):
+            return self._forward_split(self.network, args, kwargs)
         return self._unsplit_network(kwargs.get("transformer_options"))(*args, **kwargs)
 
     @torch.compiler.disable
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """In place of the `forward` of the network's class."""
-        if self.runs_split(self._finder.around_network(), partial(self._room_for, args, kwargs)):
-            return self._forward_split(args, kwargs)
+        if self.runs_split((), partial(self._room_for, args, kwargs)):
+            return self._forward_split(partial(type(self.network).forward, self.network), args, kwargs)
         return type(self.network).forward(self._unsplit_network(kwargs.get("transformer_options")), *args, **kwargs)
 
     def read_text(self, context: torch.Tensor, **options: Any) -> Any:
         """In place of the `preprocess_text_embeds` of the network's class."""
-        if not self.runs_split(self._finder.find(self._patcher_in_use(), {}).causes):
+        if not self.runs_split(self._find({}).causes):
             return type(self.network).preprocess_text_embeds(self._unsplit.model.diffusion_model, context, **options)
         layer: Any = self._model.widest_layer
         room = 16 * layer.in_features * layer.out_features  # a layer of a text connector, with room to patch it
-        arguments = {"context": Reused(context), "options": options, "working_bytes": room, **self._sent_loras()}
+        arguments = {
+            "context": Reused(context),
+            "options": options,
+            "settings": ambient_state(context.device),
+            "working_bytes": room,
+            **self._sent_loras(),
+        }
         arguments["dequantiser"] = self._dequantiser()
         return self.handle.call("read_text", arguments, working_bytes=room)[0].to(context.device)
 
@@ -198,16 +261,19 @@ class ModelLink:
         x = args[0] if args else kwargs["x"]
         return int(self.stock.model.memory_required((x[0] if isinstance(x, (list, tuple)) else x).shape))
 
-    def _forward_split(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _forward_split(self, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """The network's outer `forward` runs here, with wrappers such as EasyCache. Ours is the innermost."""
-        forward = type(self.network).forward
-        bound = _signature(forward).bind(self.network, *args, **kwargs)
-        options = bound.arguments.setdefault("transformer_options", {})
+        bound = _signature(type(self.network).forward).bind(self.network, *args, **kwargs).arguments
+        options = (
+            bound["transformer_options"]
+            if "transformer_options" in bound
+            else kwargs.setdefault("transformer_options", {})
+        )
         wrappers = options.get("wrappers", {})
         around = {**wrappers.get(WrappersMP.DIFFUSION_MODEL, {}), "splitreel": [self._innermost]}
         options["wrappers"] = {**wrappers, WrappersMP.DIFFUSION_MODEL: around}
         try:
-            return forward(*bound.args, **bound.kwargs)
+            return forward(*args, **kwargs)
         finally:
             options["wrappers"] = wrappers
 
@@ -218,15 +284,22 @@ class ModelLink:
         arguments |= bound.get("kwargs", {})
         options, room = arguments.get("transformer_options") or {}, partial(self._room_for, args, kwargs)
         arguments = self._model.for_sending(arguments | {"transformer_options": causes.plain_options(options)})
-        found = self._finder.find(self._patcher_in_use(), options)
+        found = self._find(options)
         in_call = [*found.causes, *causes.in_options(self.network, options), *causes.in_inputs(arguments)]
-        in_call += self.source.changed_settings(self.stock)
         if self.runs_split(in_call, room):
             try:
-                return self._on_workers(arguments, options, found.patches)
+                if (output := self._on_workers(arguments, options, found.patches)) is not None:
+                    return output
+                self.runs_split((), room)
             except Unsendable as error:
                 self.runs_split(self._finder.give_up(found.patches, str(error)), room)
         return self._unsplit_network(options)._forward(*args, **kwargs)
+
+    def _find(self, options: dict[str, Any]) -> Found:
+        """Unknown code may have changed the network since the last call."""
+        if not (self._is_known and self._is_checked) and not self.is_unsplit:
+            self._changes = self._sameness.look()
+        return self._finder.find(self._changes, self._patcher_in_use(), options)
 
     def _unsplit_network(self, options: dict[str, Any] | None) -> Any:
         """ComfyUI fetches blocks ahead only under a dynamic patcher, and it has asked the launched one."""
@@ -234,28 +307,41 @@ class ModelLink:
             options["prefetch_dynamic_vbars"] = self._unsplit.is_dynamic()
         return self._unsplit.model.diffusion_model
 
-    def _on_workers(self, arguments: Arguments, options: dict[str, Any], patches: list[Patch]) -> Any:
-        """Raises Unsendable if the patches turn out not to run there. Nothing has changed here in that case."""
-        parcel = self._finder.packer.pack(patches, causes.own_options(options)) if patches else None
+    def _on_workers(self, arguments: Arguments, options: dict[str, Any], patches: list[CodePatch]) -> Any:
+        """Raises Unsendable if the patches turn out not to run there. Nothing has changed here in that case.
+
+        None if a weight has changed here. That is found out while the workers compute, so it costs them no time.
+        """
+        parcel = (
+            self._finder.packer.pack(patches, causes.own_options(options), self._sameness.unread_attributes())
+            if patches
+            else None
+        )
         inputs = ComfyInputs(
             arguments={
                 name: value if name in _CHANGING else map_leaves(value, _reused) for name, value in arguments.items()
             },
             backend=causes.backend_name(options),
-            settings=torch_settings(),
+            settings=ambient_state(streams(arguments["x"])[0].device),
             compile=_compile_options(self._patcher()),
             patches=parcel.sent if parcel else None,
             dequantiser=self._dequantiser(),
         )
         working = self._model.activation_bytes(arguments, Layout())  # one worker may get all the work
+        patcher = self._patcher_in_use()
+        may_be_written = not self._is_known and is_surrounded(patcher.model_options, patcher.callbacks, options)
         try:
-            results = self.handle.forward(inputs, working, **self._sent_loras())
+            with ThreadPoolExecutor(1) as thread:
+                identities = thread.submit(self._sameness.weight_identities) if may_be_written else None
+                results = self.handle.forward(inputs, working, **self._sent_loras())
         except WorkerError as error:
             kind, _, reason = error.cause.partition(": ")
             if kind != PatchFailed.__name__:
                 raise
             self.handle.executor.forget_error()
             raise Unsendable(reason) from None
+        if identities and not self.runs_split(self._sameness.changed_weights(identities.result())):
+            return None
         if not self._has_read_ahead:  # now, as this model has left the disk
             self._has_read_ahead = True
             read_later_models(self._fallback.launcher_id, Path(self.source.origin["file"]["path"]))

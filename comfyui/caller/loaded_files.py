@@ -1,54 +1,49 @@
-"""How the model files, and each model's settings, stood when ComfyUI loaded them.
-
-ComfyUI keeps what it has loaded, whatever then becomes of a file and whatever a node then sets on the model.
-"""
+"""How the model files stood when ComfyUI loaded them. ComfyUI keeps what it has loaded, whatever becomes of a file."""
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import weakref
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
-from typing import Any
 
-import comfy.model_patcher
 import folder_paths
+from comfy.model_patcher import ModelPatcher
 from comfy_execution.utils import get_executing_context
 from torch import nn
 
 from ...parallel.files import RELOAD, Stamps, first_changed, stamp
-from ..shared.likeness import Settings, SettingsWatch, settings_of
 from .culprits import Cause, Node, running_prompt
+from .provenance import Provenance
 
-_FOLDERS = ("checkpoints", "diffusion_models", "unet_gguf", "vae")
-_stamps: weakref.WeakKeyDictionary[Any, Stamps] = weakref.WeakKeyDictionary()  # by the module inside a patcher
-_settings: weakref.WeakKeyDictionary[Any, Settings] = weakref.WeakKeyDictionary()  # by the network or the VAE
+_FOLDERS = ("checkpoints", "diffusion_models", "unet_gguf", "vae", "text_encoders")
+_loads: weakref.WeakKeyDictionary[nn.Module, tuple[Stamps, Provenance]] = weakref.WeakKeyDictionary()
 
 
 def watch_loaders() -> None:
     """Every loader makes a patcher for its model, so that is when the files which its node names are stamped."""
-    build = comfy.model_patcher.ModelPatcher.__init__
+    build = ModelPatcher.__init__
 
     @functools.wraps(build)
-    def build_and_stamp(patcher: Any, *args: Any, **kwargs: Any) -> None:
+    def build_and_stamp(patcher: ModelPatcher, *args: object, **kwargs: object) -> None:
         build(patcher, *args, **kwargs)
-        if patcher.model not in _stamps and (context := get_executing_context()):
-            loader = running_prompt().nodes.get(context.node_id, {"inputs": {}})
-            _stamps[patcher.model] = {path: stamp(path) for path in files_named([loader], _FOLDERS)}
-            module = getattr(patcher.model, "diffusion_model", patcher.model)
-            if isinstance(module, nn.Module) and not hasattr(patcher.model, "splitreel_link"):
-                _settings[module] = settings_of(module)
+        with contextlib.suppress(Exception):  # this runs in graphs that have no launcher
+            if patcher.model not in _loads and (context := get_executing_context()):
+                loader = running_prompt().nodes.get(context.node_id, {"inputs": {}})
+                stamps = {path: stamp(path) for path in files_named([loader], _FOLDERS)}
+                _loads[patcher.model] = stamps, Provenance(loader)
 
-    comfy.model_patcher.ModelPatcher.__init__ = build_and_stamp
-
-
-def stamps_when_loaded(patcher: Any) -> Stamps:
-    return _stamps.get(patcher.model, {})
+    ModelPatcher.__init__ = build_and_stamp
 
 
-def watch_settings(module: nn.Module) -> SettingsWatch:
-    """For changes since a node loaded it, or from now on if none has."""
-    return SettingsWatch(module, _settings.get(module) or settings_of(module))
+def stamps_when_loaded(patcher: ModelPatcher) -> Stamps:
+    return _loads[patcher.model][0] if patcher.model in _loads else {}
+
+
+def has_known_provenance(patcher: ModelPatcher, kind: str) -> bool:
+    """As `Provenance.is_known`. Outside a prompt there are no nodes."""
+    return _loads[patcher.model][1].is_known(kind) if patcher.model in _loads else not running_prompt().nodes
 
 
 def changed_files(stamps: Stamps) -> Iterator[Cause]:

@@ -10,8 +10,8 @@ import torch
 
 from ...parallel.files import file_ref
 from ...parallel.weights.checkpoint import map_safetensors
-from ..shared.likeness import looks_like
 from ..shared.loaders import model_name
+from ..shared.weight_identity import has_bytes_of
 from ..shared.weight_patches import MergedWeight, WeightPatches
 
 
@@ -26,7 +26,7 @@ def by_file(patches: WeightPatches, files: Iterable[Path]) -> WeightPatches:
         is_plain = convert.__name__ == "<lambda>"  # a quantised layer converts with a method of its own
         for ref, stored in sources if is_plain else ():
             for name in (f"model.{key}", key, key.removeprefix("diffusion_model.")):
-                if name in stored and looks_like(weight, stored[name]):
+                if name in stored and _is_stored(weight, stored[name]):
                     return MergedWeight(merged_from=ref, name=name, dtype=weight.dtype)
         return weight, convert
 
@@ -37,3 +37,8 @@ def by_file(patches: WeightPatches, files: Iterable[Path]) -> WeightPatches:
         ]
 
     return {key: rewrite(key, entries) for key, entries in patches.items()}
+
+
+def _is_stored(weight: torch.Tensor, stored: torch.Tensor) -> bool:
+    is_plain = type(weight) in (torch.Tensor, torch.nn.Parameter) and weight.shape == stored.shape
+    return is_plain and has_bytes_of(weight, stored, at_a_glance=True) and has_bytes_of(weight, stored)

@@ -2,35 +2,30 @@
 
 from __future__ import annotations
 
-import inspect
 import logging
 import uuid
-import weakref
 from collections.abc import Iterator
 from typing import Any
 
+import comfy.model_management as mm
 import comfy.model_patcher
 import torch
-from comfy.patcher_extension import WrappersMP
+from comfy.model_base import BaseModel
+from comfy.patcher_extension import CallbacksMP, WrappersMP
 
-from ...models.guard import is_compiled, replaced_methods
-from ...parallel.hooks import replaced
+from ...models.guard import replaced_methods
 from ...workers.caller import executors
 from ...workers.caller.config import ParallelConfig
 from ..family import Family
 from ..shared.installation import interface_changed
 from . import causes, gguf_pack
-from .causes import NETWORK_PREFIX
 from .culprits import Cause
 from .dispatch import ModelLink, network_of
 from .fallback import Fallback
+from .hollow_model import hollow_base
 from .sources import find_gguf_source, find_source
 
 logger = logging.getLogger("splitreel")
-
-_LINK_METHODS = {"__call__": "call", "forward": "forward", "preprocess_text_embeds": "read_text"}
-# By network and id. Some packs' patches refer to the proxy only weakly, and last as long as the network.
-_writing_proxies: weakref.WeakKeyDictionary[Any, dict[int, object]] = weakref.WeakKeyDictionary()
 
 
 def launch_model(model: Any, parallel_config: ParallelConfig, fallback: Fallback | None = None) -> Any:
@@ -57,7 +52,7 @@ def launch_model(model: Any, parallel_config: ParallelConfig, fallback: Fallback
     if fallback.mode == "error" and (found := link.standing_causes(model)):
         fallback.stop_if_asked("Sampling", found)
     try:
-        launched = model.clone(disable_dynamic=True, model_override=(_hollow_base(link), ({}, {}, {}, set())))
+        launched = model.clone(disable_dynamic=True, model_override=(hollow_base(link), ({}, {}, {}, set())))
     except (TypeError, AttributeError, IndexError) as error:
         raise interface_changed(f"{type(error).__name__}: {error}") from error
     launched.__class__ = RemotePatcher
@@ -69,9 +64,7 @@ def launch_model(model: Any, parallel_config: ParallelConfig, fallback: Fallback
 
 def _bound_to_base(model: Any) -> Iterator[Cause]:
     """Changes that reach the network through the model's own BaseModel, and so would go past the launched one."""
-    yield from causes.in_changes(
-        replaced_methods(model.model, "model"), {f"model.{k}" for k in model.object_patches_backup}
-    )
+    yield from causes.in_changes(replaced_methods(model.model, "model"))
     for key, value in model.object_patches.items():
         is_method = "." not in key and callable(value) and not isinstance(value, torch.nn.Module)
         if is_method or key == "diffusion_model":
@@ -106,29 +99,57 @@ class RemotePatcher(comfy.model_patcher.ModelPatcher):
     def model_size(self) -> int:
         return 0
 
-    def partially_load(self, *args: Any, **kwargs: Any) -> Any:
+    def partially_load(self, *args: object, **kwargs: object) -> int:
         """Become the patcher whose patches the next calls use. ComfyUI calls this just before sampling."""
-        if self.link.is_loading:  # loading again in mid-run would drop its hooks
-            return 0
-        self.link.use(self)
-        return super().partially_load(*args, **kwargs)
+        if not self.link.is_loading:  # loading again in mid-run would drop its hooks
+            self.link.use(self)
+            self.patch_model()
+            self.load(self.load_device)
+        return 0
+
+    def load(self, device_to: torch.device | None = None, *args: object, **kwargs: object) -> None:
+        self.model.device = device_to
+        for callback in self.get_all_callbacks(CallbacksMP.ON_LOAD):
+            callback(self, device_to, 0, False, True)
+        self.apply_hooks(self.forced_hooks, force_apply=True)
+
+    def partially_unload(self, *args: object, **kwargs: object) -> int:
+        return 0
+
+    def patch_model(self, *args: object, **kwargs: object) -> BaseModel:
+        """Only the hollow model gets them, as ComfyUI may unload the stock one at any time."""
+        self.link.object_patches = {key: value for key, value in self.object_patches.items() if "." not in key}
+        if "diffusion_model" in self.link.object_patches:
+            self.model.diffusion_model = self.link.object_patches.pop("diffusion_model")
+        return self.model
+
+    def unpatch_model(self, *args: object, **kwargs: object) -> None:
+        self.link.object_patches, self.current_hooks = {}, None
 
     def pre_run(self) -> None:
         super().pre_run()
-        self.link.runs_split()
+        self.link.begin()
 
     def cleanup(self) -> None:
         super().cleanup()
         self.link.finish()
 
-    def patch_model(self, *args: Any, **kwargs: Any) -> Any:
-        outer = {key: value for key, value in self.object_patches.items() if not key.startswith(NETWORK_PREFIX)}
-        with replaced(self, "object_patches", outer):
-            return super().patch_model(*args, **kwargs)
+    def prepare_state(self, timestep: torch.Tensor, *model_options: dict[str, Any]) -> None:
+        """ComfyUI calls this just before it decides which guidance branches go into one call."""
+        super().prepare_state(timestep, *model_options)
+        self.link.choose_batching(model_options[0] if model_options else self.model_options)
 
-    def get_model_object(self, name: str) -> Any:
-        """Only the stock patcher knows what other branches have patched in the network."""
-        if name.startswith(NETWORK_PREFIX) and name not in self.object_patches:
+    def get_free_memory(self, device: torch.device) -> float:
+        """What stock would find beside its model on an otherwise idle card, and so the same on every run."""
+        stock = self.link.stock
+        if self.link.is_unsplit:
+            return stock.get_free_memory(device)
+        free = mm.get_total_memory(device) - mm.extra_reserved_memory()
+        return free if stock.is_dynamic() else max(free - stock.model_size(), mm.minimum_inference_memory())
+
+    def get_model_object(self, name: str) -> object:
+        """Only the stock patcher knows what other branches have patched."""
+        if name != "diffusion_model" and name not in self.object_patches:
             return self.link.stock_patcher(self).get_model_object(name)
         return super().get_model_object(name)
 
@@ -155,78 +176,3 @@ class RemotePatcher(comfy.model_patcher.ModelPatcher):
         stock = self.link.stock_patcher(self)
         self.link.load_here(stock, 0)
         return stock.state_dict_for_saving(*args, **kwargs)
-
-
-def _hollow_base(link: ModelLink) -> Any:
-    """A BaseModel like the stock one. Its network is no submodule, so ComfyUI finds nothing in it to load."""
-    base, proxy = link.stock.model, _network_proxy(link)
-
-    class Hollow(type(base)):  # type: ignore[misc]
-        splitreel_link = link
-
-        def __setattr__(self, name: str, value: Any) -> None:
-            if name != "diffusion_model":
-                super().__setattr__(name, value)
-            elif value is proxy or (is_compiled(value) and any(value._orig_mod is n for n in (proxy, link.network))):
-                self.__dict__[name] = proxy  # the workers compile their own blocks
-            else:
-                self.__dict__[name] = value
-                link.add_cause(Cause(f"a {type(value).__name__} in place of the network", value))
-
-        def memory_required(self, *args: Any, **kwargs: Any) -> Any:
-            return base.memory_required(*args, **kwargs) if link.is_unsplit else 0
-
-        def state_dict(self, *args: Any, **kwargs: Any) -> Any:
-            """LoRA loaders match their keys against this."""
-            return super().state_dict(*args, **kwargs) | link.network.state_dict(prefix=NETWORK_PREFIX)
-
-    Hollow.__name__ = Hollow.__qualname__ = type(base).__name__
-    config = object.__new__(type(base.model_config))  # copy.copy of one recurses without end
-    vars(config).update(vars(base.model_config))
-    config.unet_config = {**config.unet_config, "disable_unet_model_creation": True}
-    names = list(inspect.signature(type(base).__init__).parameters)[2:]
-    settings = {name: vars(base)[name] for name in names if name in vars(base)}  # such as Wan's image_to_video
-    hollow = Hollow(config, **settings | {"device": torch.device("cpu")})
-    hollow.diffusion_model = proxy
-    return hollow
-
-
-def _network_proxy(link: ModelLink) -> Any:
-    """The real network in all but being called. Whatever a node reads or changes, it reads or changes there.
-
-    A patch that is bound to the proxy stays in the network after the launcher is gone. The proxy then stands for the
-    plain network, and so it keeps neither that nor the link alive.
-    """
-    kind, find_link, find_network = type(link.network), weakref.ref(link), weakref.ref(link.network)
-
-    class ProxyType(type):
-        def __getattr__(cls, name: str) -> Any:
-            return getattr(kind, name)
-
-        def __setattr__(cls, name: str, value: Any) -> None:
-            setattr(kind, name, value)
-
-    def entry(name: str) -> Any:
-        """The link's method in place of the network's, if it has one."""
-        return getattr(find_link(), _LINK_METHODS[name], None) if name in _LINK_METHODS else None
-
-    def get(_: object, name: str) -> Any:
-        network = find_network()
-        value = getattr(network, name)
-        return value if name in vars(network) else entry(name) or value
-
-    def put(proxy: object, name: str, value: Any) -> None:
-        network = find_network()
-        if entry(name) and value == entry(name):  # a node puts back what it took
-            vars(network).pop(name, None)
-        else:
-            setattr(network, name, value)
-            _writing_proxies.setdefault(network, {})[id(proxy)] = proxy
-
-    methods = {
-        "__getattribute__": get,
-        "__setattr__": put,
-        "__delattr__": lambda _, name: delattr(find_network(), name),
-        "__call__": lambda proxy, *args, **kwargs: get(proxy, "__call__")(*args, **kwargs),
-    }
-    return ProxyType(kind.__name__, (), methods)()

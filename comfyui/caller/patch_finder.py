@@ -2,48 +2,45 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from itertools import chain
 from typing import Any, NamedTuple
 
-from comfy.ldm.modules import attention
+from comfy.model_patcher import ModelPatcher
 from torch import nn
 
-from ...models.guard import Watch, find_root_changes, function_in, name_of
+from ...models.guard import Change, function_in, name_of
 from ..family import Family
 from ..shared import known_patches
+from ..shared.description import HOOK
 from . import causes
 from .causes import NETWORK_PREFIX
 from .culprits import Cause
-from .patches import Packer, Patch
+from .patches import CodePatch, Packer
 
 ONE_HOST_ONLY = "Code goes to no other host, so choose devices on this one, or remove that node"
 
+# These run in this process, as wrappers of the whole model do.
+_AROUND_NETWORK = (f"{NETWORK_PREFIX}forward", f"{NETWORK_PREFIX}{HOOK}")
+
 
 class Found(NamedTuple):
-    patches: list[Patch]
+    patches: list[CodePatch]
     causes: list[Cause]
 
 
 class PatchFinder:
-    """`stock` is the patcher that went into the launcher, and `layers_pack` the package of its layers, if foreign."""
-
-    def __init__(self, stock: Any, family: Family, layers_pack: str | None, can_send_code: bool) -> None:
-        self._stock, self._network, self.can_send_code = stock, family.network, can_send_code
-        packages = (*causes.STOCK_PACKAGES, *filter(None, [layers_pack]))
-        self._watch = Watch(family.network, "diffusion_model", packages, [attention])
+    def __init__(self, family: Family, can_send_code: bool) -> None:
+        self._network = family.network
+        self.can_send_code = can_send_code
         self.packer = Packer(family)
         self._failures: dict[frozenset[object], str] = {}  # by the code of a call's patches
 
-    def around_network(self) -> Iterator[Cause]:
-        """What calling the network would run ahead of its `_forward`."""
-        changes = find_root_changes(self._network, "diffusion_model", causes.STOCK_PACKAGES)
-        return causes.in_changes(changes, self._stock.object_patches_backup)
-
-    def find(self, patcher: Any, options: dict[str, Any]) -> Found:
-        """For a call of `patcher`'s network with these transformer options."""
+    def find(self, changes: list[Change], patcher: ModelPatcher, options: dict[str, Any]) -> Found:
+        """For a call of `patcher`'s network, which has these `changes`, with these transformer options."""
         found, by_path = Found([], []), {}
-        for change in causes.lasting(self._watch.changes(), self._stock.object_patches_backup):
+        for change in changes:
+            if change.path in _AROUND_NETWORK:
+                continue
             if change.is_on_instance:
                 by_path[change.path.removeprefix(NETWORK_PREFIX)] = change.code, str(change)
             else:
@@ -52,16 +49,16 @@ class PatchFinder:
             by_path[path] = code, f'the object patch "{NETWORK_PREFIX}{path}"'
         for path, (code, what) in by_path.items():
             if self.packer.takes(path, code) and not self._hides_patched_weights(patcher, path, code):
-                found.patches.append(Patch("object", path, code, what))
+                found.patches.append(CodePatch("object", path, code, what))
             else:
                 found.causes.append(Cause(what, code))
         for key, code in options.get("patches_replace", {}).get("dit", {}).items():
             if key[0] == "double_block" and (block := self.packer.block_path(key[1])):  # the network reads no others
-                found.patches.append(Patch("block", block, code, f'the block patch "dit" ({name_of(code)})'))
+                found.patches.append(CodePatch("block", block, code, f'the block patch "dit" ({name_of(code)})'))
         if (code := options.get("optimized_attention_override")) and causes.backend_name(options) is None:
             what = f"the attention override {name_of(code)}"
             if known_patches.lookup(code):
-                found.patches.append(Patch("attention", "", code, what))
+                found.patches.append(CodePatch("attention", "", code, what))
             else:
                 found.causes.append(
                     Cause(what, code, "Remove that node, and choose the attention with ComfyUI's flags")
@@ -72,7 +69,7 @@ class PatchFinder:
             found.causes.extend(self.give_up(found.patches, reason))
         return found
 
-    def _hides_patched_weights(self, patcher: Any, path: str, code: object) -> bool:
+    def _hides_patched_weights(self, patcher: ModelPatcher, path: str, code: object) -> bool:
         """ComfyUI finds a LoRA's layers by name, so it passes over those that a wrapping module has renamed."""
         if not isinstance(code, nn.Module):
             return False
@@ -81,7 +78,7 @@ class PatchFinder:
         own = dict(code.named_parameters())
         return any(key.startswith(prefix) and key.removeprefix(prefix) not in own for key in keys)
 
-    def give_up(self, patches: list[Patch], reason: str) -> list[Cause]:
+    def give_up(self, patches: list[CodePatch], reason: str) -> list[Cause]:
         """These patches have failed on their way or on the workers. Trying again would load the workers in vain."""
         self._failures[_identity(patches)] = reason
         if not patches:
@@ -96,5 +93,5 @@ def _below_network(by_key: dict[str, Any]) -> dict[str, Any]:
     return {key.removeprefix(NETWORK_PREFIX): each for key, each in by_key.items() if key.startswith(NETWORK_PREFIX)}
 
 
-def _identity(patches: list[Patch]) -> frozenset[object]:
+def _identity(patches: list[CodePatch]) -> frozenset[object]:
     return frozenset(getattr(function_in(patch.code), "__code__", type(patch.code)) for patch in patches)

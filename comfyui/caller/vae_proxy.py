@@ -10,22 +10,26 @@ import logging
 import math
 from collections.abc import Callable, Iterator
 from functools import partial
+from typing import Any
 
+import comfy.model_management
 import comfy.sd
 import torch
 from comfy.model_patcher import ModelPatcher
 
 from ...models.decode.driver import require_latent
-from ...models.guard import Watch, replaced_methods
+from ...models.guard import replaced_methods
 from ...parallel.decode.halo import DoesNotFit
 from ...workers.caller.config import ParallelConfig
 from ...workers.caller.model_handle import ModelHandle
 from ..shared import installation
+from ..shared.ambient import ambient_state
 from ..vae_plan import Coder, VaePlan, plan_of
-from .causes import STOCK_PACKAGES, in_changes
+from .causes import in_changes
 from .culprits import Cause
 from .fallback import Fallback
 from .hollow_vae import HollowVAE, OddSize, Remote
+from .sameness import Sameness
 from .sources import Source, find_source
 
 logger = logging.getLogger("splitreel")
@@ -65,10 +69,9 @@ def launch_vae(vae: comfy.sd.VAE, parallel_config: ParallelConfig, fallback: Fal
     launched = object.__new__(LaunchedVAE)
     launched.__dict__.update(vars(vae))
     launched.source, launched.fallback = source, fallback
-    launched.watches = {path: Watch(model.get_submodule(path), path, STOCK_PACKAGES) for path in ("", "decoder")}
     launched.make_handles(parallel_config)
-    if fallback.mode == "error":
-        launched.runs_split()
+    if fallback.mode == "error" and (found := list(in_changes(launched.samenesses["decode"].look()))):
+        fallback.stop_if_asked("Decoding", found)
     return launched
 
 
@@ -101,11 +104,17 @@ def _unknown_object_patches(patcher: ModelPatcher) -> dict[str, object]:
     return {name: patch for name, patch in patches.items() if name not in (*fused, *dropped)}
 
 
+class _Handle(ModelHandle):
+    def stream(self, method: str, arguments: dict[str, Any] | None = None, **options: Any) -> Any:
+        settings = {"settings": ambient_state(comfy.model_management.vae_device())} if method == "decode" else {}
+        return super().stream(method, (arguments or {}) | settings, **options)
+
+
 class LaunchedVAE(comfy.sd.VAE):
     handles: dict[str, ModelHandle]  # for "decode" and "encode"
     source: Source
     fallback: Fallback
-    watches: dict[str, Watch]
+    samenesses: dict[str, Sameness]  # likewise
     loaded_dtype: torch.dtype  # on the workers
     _plan: VaePlan | None = None
 
@@ -116,8 +125,13 @@ class LaunchedVAE(comfy.sd.VAE):
     def make_handles(self, parallel_config: ParallelConfig) -> None:
         origin, self.loaded_dtype = self.source.origin | {"dtype": self.vae_dtype}, self.vae_dtype
         self.handles = {
-            work: ModelHandle(parallel_config, runner, origin, self.model_size()) for work, runner in _RUNNERS.items()
+            work: _Handle(parallel_config, runner, origin, self.model_size()) for work, runner in _RUNNERS.items()
         }
+        self.samenesses = {}
+        for work, handle in self.handles.items():
+            # What a model does around the modules that workers run, it does in this process.
+            within = ("",) if (coder := self.coder(work)).method else coder.modules
+            self.samenesses[work] = Sameness(self.patcher, self.first_stage_model, "", handle, [work], within)
 
     def coder(self, work: str) -> Coder:
         if self._plan is None or self._plan.decoder.model is not self.first_stage_model:
@@ -129,21 +143,19 @@ class LaunchedVAE(comfy.sd.VAE):
         if self.first_stage_model is not self.patcher.model:
             self.fallback.report(_NOTICES[work], [Cause("a replaced vae.first_stage_model")])
             return False
-        model, patcher, coder = self.first_stage_model, self.patcher, self.coder(work)
-        within = "" if coder.method else coder.modules[0]  # what the model does around that, it does in this process
+        model, patcher = self.first_stage_model, self.patcher
+        patcher.unpatch_model(unpatch_weights=False)  # ComfyUI puts object patches in again at each load
+        if self.vae_dtype != self.loaded_dtype:
+            self.make_handles(self.handle.parallel_config)
         found = [
             *_own_changes(self, work),
             *(Cause(f"a patch on {name}") for name in patcher.patches),
             *(Cause(f"a patch on {name}", patch) for name, patch in _unknown_object_patches(patcher).items()),
             *in_changes(change for change in replaced_methods(model, "model") if work in change.path),
-            *in_changes(self.watches[within].changes(), patcher.object_patches_backup),
-            *self.source.changed_weights(patcher, model),
-            *self.source.changed_settings(patcher, within),
+            *self.source.changed_files(patcher),
         ]
-        if found:
+        if found := found or self.samenesses[work].causes("VAE"):
             self.fallback.report(_NOTICES[work], found)
-        elif self.vae_dtype != self.loaded_dtype:
-            self.make_handles(self.handle.parallel_config)
         return not found
 
     def clone(self) -> LaunchedVAE:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TypedDict
 
 from ..family import Arguments, Output
+from .ambient import Ambient
 from .gguf_files import SentDequantiser
 from .patch_sites import Outcome, SentPatches
 
@@ -19,7 +20,7 @@ class CompileOptions(TypedDict):
 class ComfyInputs(TypedDict):
     arguments: Arguments
     backend: str | None  # the attention function that a node chose by name
-    settings: dict[str, bool]  # of torch, which nodes may switch for one sampling
+    settings: Ambient
     compile: CompileOptions | None
     patches: SentPatches | None
     dequantiser: SentDequantiser | None

@@ -12,6 +12,7 @@ from pathlib import PurePath
 from typing import Any, TypedDict
 
 from ...models.guard import function_in
+from .. import families
 
 
 class Limits(TypedDict, total=False):
@@ -29,35 +30,29 @@ class Known:
     inlines: str = ""  # the layer whose forward its fused path never calls, and so neither a patch on that
 
 
-def _skips_attention(wrapper: Any) -> bool:
-    return bool(wrapper.flag.do_skip and wrapper.idx in wrapper.flag.skip_layers)
-
-
-# By file, then the outermost and the innermost name around the code.
+# By file, then the outermost and the innermost name around the code. Each family's `patches.py` adds its own.
 KNOWN_PATCHES: dict[str, Known] = {
     # ComfyUI
     "nodes_slg.SkipLayerGuidanceDiT.skip": Known({}),
     "nodes_slg.SkipLayerGuidanceDiTSimple.skip": Known({}),
     # KJNodes
-    "ltxv_nodes.LTXVCrossAttentionPatch.wrapped_attention": Known({"whole_batch": True}),
-    "ltxv_nodes.LTXVffnChunkPatch.wrapped_forward": Known({}),
-    "ltxv_nodes.LTX2ForwardPatch.wrapped_forward": Known({"fused_flag": "use_triton_kernels"}, inlines="attn1"),
-    "ltxv_nodes._apply_text_cross_attention_patched": Known({}),
-    "ltxv_nodes.ltx2_sageattn_forward": Known({"kernel": "_sageattn_int8_fp8_nhd"}),
-    "ltxv_nodes.wan_sageattn_forward": Known({"kernel": "_sageattn_int8_fp8_nhd"}),
-    "ltxv_nodes.wan_t2v_cross_sageattn_forward": Known({}),
-    "ltxv_nodes.wan_i2v_cross_sageattn_forward": Known({}),
-    "model_optimization_nodes.WanCrossAttentionPatch.wrapped_attention": Known({"whole_batch": True}),
-    "model_optimization_nodes.WanffnChunkPatch.wrapped_forward": Known({}),
     "model_optimization_nodes.PathchSageAttentionKJ.attention_override_sage": Known({}),
     "model_optimization_nodes.CheckpointLoaderKJ.attention_override_sage": Known({}),
     "model_optimization_nodes.DiffusionModelLoaderKJ.attention_override_sage": Known({}),
     "model_optimization_nodes.PatchFlashAttentionKJ.attention_override_flash": Known({}),
-    # Lightricks: the STG guiders and MultimodalGuider
-    "stg.STGBlockWrapper.__call__": Known({}, is_active=_skips_attention),
-    # LTX Director
-    "patches._make_ltx_mask_wrapper.wrapped": Known({"mask_option": "promptrelay_mask_fn"}, "underlying"),
 }
+# Nodes whose code we have read. None writes to a weight, or changes a model between the calls of a sampling.
+LISTED_NODES = {
+    *("VAELoaderKJ", "DiffusionModelLoaderKJ", "CheckpointLoaderKJ", "PathchSageAttentionKJ", "PatchTritonVAE"),
+    *("ModelPatchTorchSettings", "UnetLoaderGGUF", "UnetLoaderGGUFAdvanced", "Power Lora Loader (rgthree)"),
+    *("Any Switch (rgthree)", "Context (rgthree)", "Context Big (rgthree)", "Context Switch (rgthree)"),
+}
+
+
+def is_listed(node_class: str) -> bool:
+    return any(
+        node_class in each for each in (LISTED_NODES, *(file.LISTED_NODES for file in families.modules("patches")))
+    )
 
 
 def lookup(patch: object) -> list[tuple[str, Known]] | None:
@@ -67,7 +62,8 @@ def lookup(patch: object) -> list[tuple[str, Known]] | None:
         return None
     code, outermost = function.__code__, function.__qualname__.partition(".")[0]
     name = ".".join([PurePath(code.co_filename).stem, *dict.fromkeys([outermost, code.co_name])])
-    known = KNOWN_PATCHES.get(name)
+    tables = (KNOWN_PATCHES, *(file.KNOWN_PATCHES for file in families.modules("patches")))
+    known = next((table[name] for table in tables if name in table), None)
     if known is None:
         return None
     found = [(name, known)]

@@ -29,6 +29,7 @@ class SentPatches(TypedDict):
     code: bytes  # a pickled `Code`
     tensors: list[Any]
     generators: list[object] | None  # for unknown code
+    reached: dict[str, str]  # what unknown code finds in libraries, as `identities_at` gives it
     only_block: int | None  # for a comparison: the patches of other blocks stay out
 
 

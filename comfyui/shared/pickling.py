@@ -10,7 +10,6 @@ from __future__ import annotations
 import abc
 import dis
 import functools
-import importlib
 import io
 import marshal
 import pickle
@@ -24,6 +23,8 @@ import torch
 from comfy.model_base import BaseModel
 from comfy.model_patcher import ModelPatcher
 from torch import nn
+
+from ...parallel.imports import import_module
 
 # Names one object at both ends: its place in the pickle's memo, or its persistent id.
 Key = int | tuple[Any, ...]
@@ -67,7 +68,7 @@ def loads(data: bytes, resolve: Callable[..., Any]) -> tuple[Any, dict[Key, Any]
             if key[0] == "maker":
                 return _MAKERS[key[1]]
             if key[0] == "library globals":
-                return vars(importlib.import_module(key[1]))
+                return vars(import_module(key[1]))
             if key not in outside:
                 outside[key] = {"__name__": key[2]} if key[0] == "globals" else resolve(*key)
             return outside[key]
@@ -122,7 +123,7 @@ class _Pickler(pickle.Pickler):
         if isinstance(obj, types.ModuleType):
             if not is_library(obj.__name__):
                 raise Unsendable(f"it uses the module {obj.__name__.rpartition('.')[2]}")
-            return importlib.import_module, (obj.__name__,)
+            return import_module, (obj.__name__,)
         if isinstance(obj, types.CodeType):
             return _make_code, (marshal.dumps(obj),)
         if isinstance(obj, types.CellType):
@@ -222,7 +223,7 @@ def _fill_attributes(owner: object, attributes: dict[str, Any]) -> None:
 def _make_kernel(function: Any, annotations: dict[str, Any]) -> Any:
     if function.__code__ not in _kernels:  # each one compiles at its first launch
         function.__annotations__ = annotations
-        _kernels[function.__code__] = importlib.import_module("triton").jit(function)
+        _kernels[function.__code__] = import_module("triton").jit(function)
     return _kernels[function.__code__]
 
 

@@ -23,17 +23,18 @@ from ...parallel.weights.inventory import ModelWeights
 from ...parallel.weights.manager import WeightManager
 from ...workers.worker.context import WorkerContext
 from ..family import Arguments, Family, Output, streams
+from ..shared.ambient import ambient_applied
 from ..shared.calls import ComfyInputs, ComfyResult
 from ..shared.installation import interface_changed
 from ..shared.loaders import GGUF, Origin, load, mapping_model
 from ..shared.patch_sites import PatchFailed, Site, unknown_blocks
-from ..shared.torch_settings import apply_settings
 from ..shared.weight_patches import SentLoras
 from . import gguf_layers
 from .captured import Call, CapturedBlocks, can_capture, for_planner
 from .kernels import ComfyKernel, linear_scratch_bytes
 from .loras import install_loras
 from .patches import Patches, blaming_patches
+from .reference import Reference
 from .splitter import Splitter
 from .text_projections import TextProjections
 
@@ -50,6 +51,7 @@ class ComfyAdapter(ModelAdapter[ComfyInputs, ComfyResult]):
         assert family is not None, "the caller sends only what it knows how to split"
         self.family = family
         self.weights = ModelWeights(network, family.all_blocks, family.on_demand, lambda name, _: dtypes.get(name))
+        self.reference = Reference(network, dtypes.get, __package__ if origin["loader"] == GGUF else None)
         self._splitter = Splitter(family)
         self._text = TextProjections(family)
         self.graphs = CapturedBlocks()
@@ -143,6 +145,7 @@ class ComfyAdapter(ModelAdapter[ComfyInputs, ComfyResult]):
         """Whether results agree to float32's precision: no TF32, no 16 bits, nothing quantised."""
         is_quantised = getattr(self.family.widest_layer, "layout_type", None) is not None
         is_float32 = ctx.device.type == "cpu" and self._patcher.model.get_dtype_inference() == torch.float32
+        is_float32 = is_float32 and not inputs["settings"]["autocast"]
         return is_float32 and not is_quantised and _attention_patch(_sites(inputs)) is None
 
     def _run(
@@ -151,9 +154,8 @@ class ComfyAdapter(ModelAdapter[ComfyInputs, ComfyResult]):
         """The output for this rank's samples or, without a `mesh`, as stock computes it."""
         arguments, sent = to_device(arguments, ctx.device), inputs["patches"]
         self.family.has_unknown_code = bool(unknown_blocks(_sites(inputs)))
-        apply_settings(inputs["settings"])
         gguf_layers.use_dequantiser(inputs["dequantiser"])
-        with blaming_patches() if sent else nullcontext():
+        with ambient_applied(inputs["settings"], ctx.device), blaming_patches() if sent else nullcontext():
             patches = (
                 Patches(sent, self._modules, ctx.device, mesh is not None, bool(inputs["compile"])) if sent else None
             )

@@ -6,7 +6,7 @@ import operator
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from types import MethodType
+from types import MethodType, ModuleType
 from typing import Any
 
 import torch
@@ -19,6 +19,7 @@ from ..shared import pickling, state
 from ..shared.known_patches import closure_of
 from ..shared.patch_sites import Code, Outcome, PatchFailed, SentPatches, Site, unknown_blocks
 from ..shared.pickling import Unsendable
+from ..shared.reach import identities_at, reach_of_copy
 
 # Options that hold the patches themselves, or our own code around them.
 _PATCH_OPTIONS = ("patches_replace", "optimized_attention_override")
@@ -86,15 +87,21 @@ class Patches:
     def applied(self, options: dict[str, Any]) -> Iterator[None]:
         """Around a forward pass with these transformer `options`. Patches wrap the forwards that are in place now."""
         self._forwards = {path: self._modules[path].forward for path in self._forwards}
-        watched = self._modules if self.unknown_blocks else self._patched_modules()
+        attributes = self._code["attributes"]
+        watched = self._modules if self.unknown_blocks or attributes else self._patched_modules()
         options.update(self._code["options"])
         with ExitStack() as undo:
             for module in watched.values():
                 undo.callback(_restore, vars(module), dict(vars(module)))
             for site, code in self._patches:
                 self._install(site, code, options, undo)
-            with self._keeping_state(options) if self.unknown_blocks else ExitStack():
-                yield
+            stock = {path: dict(vars(module)) for path, module in watched.items()} if self.unknown_blocks else {}
+            for path, values in attributes.items():
+                vars(self._modules[path]).update(values)
+            if self.unknown_blocks:
+                undo.enter_context(self._keeping_libraries())
+                undo.enter_context(self._keeping_state(options, stock))
+            yield
 
     def _resolve(self, kind: str, *which: Any) -> Any:
         if kind == "module":
@@ -145,11 +152,32 @@ class Patches:
                 vars(owner)[name] = code
 
     @contextmanager
-    def _keeping_state(self, options: dict[str, Any]) -> Iterator[None]:
+    def _keeping_libraries(self) -> Iterator[None]:
+        """Unknown code must find in them what it would find in ComfyUI's process, and leave them as they are."""
+        expected = self._sent["reached"]
+        for key, identity in identities_at(expected, {}).items():
+            if identity != expected[key]:
+                raise Unsendable(f"it uses {key.replace(':', '.')}, which a pack has set")
+        reach = reach_of_copy(self._objects.values())
+        before = [
+            (vars(each), {name: vars(each)[name] for name in reach.names & vars(each).keys()}) for each in reach.modules
+        ]
+        written = []
+        try:
+            yield
+        finally:
+            for table, values in before:
+                for name in reach.names & table.keys():
+                    if table[name] is not values.get(name) and not isinstance(table[name], ModuleType):
+                        written.append(f"{table['__name__']}.{name}")
+                        del table[name]
+                table.update(values)
+        if written:
+            raise Unsendable(f"it keeps its state in {written[0]}")
+
+    @contextmanager
+    def _keeping_state(self, options: dict[str, Any], stock: dict[str, dict[str, object]]) -> Iterator[None]:
         attributes = self._code["attributes"]
-        stock = {path: dict(vars(module)) for path, module in self._modules.items()}
-        for path, values in attributes.items():
-            vars(self._modules[path]).update(values)
         snapshot, device_generator = state.Snapshot(self._objects), self._device_generator()
         state.set_generator_states(self._sent["generators"] or [])
         yield
@@ -161,9 +189,9 @@ class Patches:
                 attributes.get(path, {}).clear()
                 continue
             changed = {name: value for name, value in now.items() if name not in before or value is not before[name]}
-            if path not in attributes or any(name in before and not callable(before[name]) for name in changed):
+            if any(name in before and not callable(before[name]) for name in changed):
                 raise Unsendable(f"it changes {path or 'the network'}.{next(iter(changed), '')}")
-            _restore(attributes[path], changed)
+            _restore(attributes.setdefault(path, {}), changed)
         self._code["options"].update({key: value for key, value in options.items() if key not in _PATCH_OPTIONS})
         self.outcome = Outcome(changes=snapshot.changes(), generators=state.generator_states())
 

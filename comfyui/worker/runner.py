@@ -2,18 +2,34 @@
 
 from __future__ import annotations
 
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 
 from ...models.runner import TransformerRunner
-from ...workers.worker.context import WorkerContext
+from ...workers.worker.context import WorkerContext, on_first_rank
 from ..shared import installation
+from ..shared.ambient import Ambient, ambient_applied
+
+if TYPE_CHECKING:
+    from .reference import Reference
 
 
-class ComfyRunner(TransformerRunner):
+class Describing:
+    """For a runner of one of ComfyUI's models, which the caller compares with its own copy."""
+
+    reference: Reference
+
+    @on_first_rank
+    def describe(self, ctx: WorkerContext, what: str, arguments: list[object]) -> object:
+        """`what` is one of the methods of a `Reference`."""
+        return getattr(self.reference, what)(*arguments)
+
+
+class ComfyRunner(Describing, TransformerRunner):
     def __init__(self, ctx: WorkerContext, source: dict[str, Any]) -> None:
         super().__init__(ctx, source)
+        self.reference = cast(Any, self.adapter).reference
         self._graphs, weights = cast(Any, self.adapter).graphs, self.weights
         self._graphs.is_resident = lambda: not (weights.offloaded or weights.sharded_bytes)
 
@@ -37,6 +53,7 @@ class ComfyRunner(TransformerRunner):
         ctx: WorkerContext,
         context: torch.Tensor,
         options: dict[str, Any],
+        settings: Ambient,
         working_bytes: int,
         loras: Any,
         lora_version: Any,
@@ -53,5 +70,6 @@ class ComfyRunner(TransformerRunner):
         ctx.make_room(working_bytes)
         may_stay = ctx.weights in ("auto", "replicate")
         network: Any = self.adapter.weights.model
-        with self.weights.serving_on_demand(ctx.room(self.held_bytes) - working_bytes if may_stay else 0):
+        room = ctx.room(self.held_bytes) - working_bytes if may_stay else 0
+        with self.weights.serving_on_demand(room), ambient_applied(settings, ctx.device):
             return network.preprocess_text_embeds(context.to(ctx.device), **options)

@@ -15,15 +15,14 @@ from types import MethodType
 from typing import Any
 
 import torch
-from comfy.ldm.modules import attention
 from torch import Tensor, nn
 
-from ...models.guard import Glance
 from ...parallel.attention.chooser import Kernels
 from ...parallel.group import take
 from ...parallel.hooks import replaced
 from ...parallel.layout import Mesh
 from ..family import Arguments, Family, Output, Part, Wrapper, streams
+from ..shared.description import Description, Glance
 from ..shared.patch_sites import PatchFailed
 from ..step import Forward, Step
 from .patches import Patches
@@ -102,7 +101,7 @@ class Splitter:
             return patch(arguments if step.is_whole else arguments | {"img": own(arguments["img"])}, extras)
         if not was_whole:
             arguments = arguments | {"img": _whole_stream(step, arguments["img"])}
-        glance = Glance(block, ("comfy",), [attention])
+        glance = Description(block).glance
         with replaced(step, "is_whole", True), replaced(self, "_glance", glance):
             output = patch(arguments, extras)
             self._agree(f"the end of block {index}")

@@ -20,7 +20,8 @@ from ...workers.worker.context import ModelRunner, WorkerContext
 from ...workers.worker.profile import device_name
 from ..shared import installation
 from ..shared.text_placement import may_divide
-from ..shared.torch_settings import apply_settings
+from ..shared.ambient import Ambient, ambient_applied
+from .runner import Describing
 
 if TYPE_CHECKING:
     from ..shared.text_encoders import EncoderOrigin
@@ -31,16 +32,18 @@ _TEXTS_STREAMED = 2
 _LEAST_GAIN = 1.1  # for which all cards are taken rather than one
 
 
-class TextEncoder(ModelRunner):
+class TextEncoder(Describing, ModelRunner):
     @classmethod
     def import_libraries(cls, ctx: WorkerContext, source: EncoderOrigin) -> None:
         installation.enter(ctx, source["comfyui"])
 
     def __init__(self, ctx: WorkerContext, origin: EncoderOrigin) -> None:
         from ..shared.text_encoders import load
+        from .reference import Reference
         from .text_layers import TextLayers
 
         self._patcher, self._dtypes = load(origin, ctx.locate), origin["dtypes"]
+        self.reference = Reference(self._patcher.model, self._dtypes.get)
         self._layers = TextLayers(self._patcher.model)
         self._manage(ctx, list(self._layers.ends.values()))
         self._lora_version: object = None
@@ -65,7 +68,7 @@ class TextEncoder(ModelRunner):
         options: list[dict[str, Any]],
         home: int,
         uses_bf16: bool,
-        settings: dict[str, bool],
+        settings: Ambient,
         loras: SentLoras,
         lora_version: str,
     ) -> Any:
@@ -95,8 +98,8 @@ class TextEncoder(ModelRunner):
         encoder.reset_clip_options()
         for each in [*options, {"execution_device": ctx.device}]:
             encoder.set_clip_options(each)
-        apply_settings(settings)
         with ExitStack() as stack:
+            stack.enter_context(ambient_applied(settings, ctx.device))
             if room >= self._whole_bytes and may_stay:
                 stack.enter_context(self._weights.serving_on_demand(room))
             stack.enter_context(self._weights.running(ctx.check_cancelled))

@@ -204,6 +204,12 @@ def _stored(name: str, entry: dict[str, Any], data_start: int, file_bytes: int) 
     return StoredTensor(dtype, shape, data_start + start)
 
 
+def mapped_files() -> list[tuple[int, int, int]]:
+    """The address, the size and the inode of each read-only mapping that has been made here."""
+    mappings = list(_mappings.items())
+    return [(_view(mapping, 0, torch.uint8, 1).data_ptr(), len(mapping), key[1]) for key, mapping in mappings]
+
+
 def _map(path: Path) -> mmap.mmap:
     with path.open("rb") as file:
         stat = os.fstat(file.fileno())

@@ -13,7 +13,7 @@ from stock import released
 from splitreel.benchmarks.machines import MACHINES
 from splitreel.benchmarks.synthetic import write_checkpoint
 from splitreel.comfyui.shared import installation
-from splitreel.comfyui.shared.torch_settings import torch_settings
+from splitreel.comfyui.shared.ambient import ambient_state
 from splitreel.comfyui.worker.text_encoder import TextEncoder
 from splitreel.parallel.files import file_ref
 from splitreel.parallel.hooks import replaced
@@ -54,7 +54,9 @@ def second_prompt(profile):
         rank.ctx = replace(rank.ctx, number=number, make_room=make_room, weights=weights)
         tokens = {"gemma3_12b": [[(5, 1.0)] * 1024]}
         with rank.device(), replaced(allocator, "_run", run_with_values):
-            return encoder.encode(rank.ctx, tokens, 1024, 2, [], 0, True, torch_settings(), NO_LORAS, "none")[0]
+            return encoder.encode(
+                rank.ctx, tokens, 1024, 2, [], 0, True, ambient_state(torch.device("cpu")), NO_LORAS, "none"
+            )[0]
 
     shapes = [list(encode("auto").shape) for _ in ("positive", "negative")]
     facts = {"shapes": shapes, "note": rank.notes["text encoder"], "pushed_out": before - rank.runner.held_bytes}

@@ -22,8 +22,8 @@ from splitreel.benchmarks.released_files import write_transformer
 from splitreel.comfyui.caller import loras
 from splitreel.comfyui.caller.model_proxy import launch_model
 from splitreel.comfyui.shared import installation
+from splitreel.comfyui.shared.ambient import ambient_state
 from splitreel.comfyui.shared.loaders import mapping_model
-from splitreel.comfyui.shared.torch_settings import torch_settings
 from splitreel.comfyui.worker import kernels
 from splitreel.comfyui.worker.runner import ComfyRunner
 from splitreel.parallel import memory
@@ -107,7 +107,7 @@ class Rank:
     def run(self, call, compute=True, **loras):
         """One call. Unless it is to `compute` or has weights to fetch, it stops once they are placed."""
         call = call | {"transformer_options": {}}
-        inputs = {"arguments": call, "backend": "pytorch", "settings": torch_settings()}
+        inputs = {"arguments": call, "backend": "pytorch", "settings": ambient_state(torch.device("cpu"))}
         inputs |= dict.fromkeys(["compile", "patches", "dequantiser"])
         arguments = self.input_cache.prepare({"inputs": inputs, **loras})
         self.ctx, traffic = replace(self.ctx, number=self.ctx.number + 1), self.ctx.group.traffic

@@ -64,22 +64,26 @@ class ModelHandle:
     def __deepcopy__(self, memo: dict[int, Any]) -> ModelHandle:
         return self
 
-    def call(self, method: str, arguments: dict[str, Any] | None = None, *, working_bytes: int = 0) -> list[Any]:
+    def call(
+        self, method: str, arguments: dict[str, Any] | None = None, *, working_bytes: int = 0, is_work: bool = True
+    ) -> list[Any]:
         """Run `method(ctx, **arguments)` on every rank and return the results by rank, on the CPU.
 
         Arguments are tensors and plain data, and may hold `Reused` and `Versioned` values, or be `PerRank`. Bytes
         can go only to workers on this host.
-        `working_bytes` is the GPU memory that one rank needs beside the weights.
+        `working_bytes` is the GPU memory that one rank needs beside the weights. A call that only asks about the model
+        is not `is_work`: no room is made for it, and it is not counted.
         """
-        deque(self.stream(method, arguments, working_bytes=working_bytes), maxlen=0)
+        deque(self.stream(method, arguments, working_bytes=working_bytes, is_work=is_work), maxlen=0)
         results, self.results = self.results, []
         return results
 
     def stream(
-        self, method: str, arguments: dict[str, Any] | None = None, *, working_bytes: int = 0
+        self, method: str, arguments: dict[str, Any] | None = None, *, working_bytes: int = 0, is_work: bool = True
     ) -> Generator[tuple[int, Any], None, None]:
         """Like `call`, but yields (rank, piece) and leaves `results`. Use `closing`: closing it early cancels."""
         executor, key, parallel_config = self.executor, self._key, self.parallel_config
+        is_work = is_work and not is_in_background()
         arguments, piped = _without_bytes(arguments or {})
         if piped and executor.device_set.cluster:
             raise ValueError("Code cannot be sent to another host.")
@@ -87,7 +91,7 @@ class ModelHandle:
         with executors.turn_of(executor):
             require_unchanged(files)
             try:
-                if not is_in_background():
+                if is_work:
                     self._make_room(working_bytes)
                 executors.start(executor)
                 pool = executor.ready_pool()
@@ -109,8 +113,8 @@ class ModelHandle:
                 executor.forget(dropped)
                 executor.input_caches[key] = input_cache
                 executor.loads += loading
-                executor.calls += not is_in_background()
-                if not is_in_background():
+                executor.calls += is_work
+                if is_work:
                     current_hooks().meanwhile(working_bytes + (self._weight_bytes or 0))
                 replies = yield from pool.follow(pending)
             except WorkerError as error:
@@ -125,7 +129,7 @@ class ModelHandle:
             executor.note("kernel", " and ".join(kernels))
         self.results = [reply.result for reply in replies]
         self.costs = [reply.cost for reply in replies]
-        if not is_in_background():
+        if is_work:
             executor.record_call(self.costs)
             executor.calls_by_workers[sum(not reply.idle for reply in replies)] += 1
         if parallel_config.layout == "auto":

@@ -17,6 +17,7 @@ from ..models.pipeline import Pipeline
 from ..parallel.attention.chooser import KERNEL_NAMES
 from ..parallel.layout import LAYOUT_NAMES
 from ..parallel.weights.budget import WEIGHT_MODES
+from ..prompts.signs import families, family_names
 from ..workers.caller.config import ParallelConfig
 
 _PIPELINE = io.Custom("SPLITREEL_PIPELINE")
@@ -34,7 +35,7 @@ class SplitreelLauncher(io.ComfyNode):
             node_id="SplitreelLauncher",
             display_name="Splitreel Launcher",
             category="Splitreel",
-            description="Runs an LTX or Wan model, or a Splitreel pipeline, on all your GPUs, for the same video.",
+            description=f"Runs a model of {family_names()}, or a Splitreel pipeline, on all your GPUs, for the same video.",
             search_aliases=[
                 "multi gpu",
                 "multigpu",
@@ -42,12 +43,11 @@ class SplitreelLauncher(io.ComfyNode):
                 "sequence parallel",
                 "distributed",
                 "workers",
-                "ltx",
-                "wan",
+                *(family.name.lower() for family in families()),
             ],
             inputs=[
                 io.MatchType.Input(
-                    "model", model, optional=True, tooltip="An LTX or Wan model, or a Splitreel pipeline."
+                    "model", model, optional=True, tooltip=f"A model of {family_names()}, or a Splitreel pipeline."
                 ),
                 io.String.Input(
                     "devices",

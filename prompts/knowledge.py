@@ -26,7 +26,7 @@ _BUNDLE = re.compile(r"guider|base_ctx|ctx_\d+|(basic_)?pipe")
 _SWITCH = re.compile(r"on_(true|false)|(any|input|value|source)(thing)?_?(\d*|[ab])|(tt|ff)_value|[ab]|\*?", re.I)
 _PICTURE = re.compile(r"pixels|image|_frame$|_video$", re.I)
 _MODEL_FILES = (".safetensors", ".sft", ".gguf", ".ckpt", ".pt", ".pth")
-_OTHER_MODELS = re.compile(r"(?<![a-z])(flux|qwen|hunyuan|sdxl|minimax|z[-_]?image)", re.I)
+_OTHER_MODELS = re.compile(r"(?<![a-z])(flux|qwen|hunyuan|sdxl|z[-_]?image)", re.I)
 _STOCK_TEXT_LOADERS = re.compile(r"(Dual|Triple|Quadruple)?CLIPLoader|CheckpointLoader(Simple)?")
 _NOT_FOR_VIDEO = re.compile(r"audio|^tae", re.I)
 

@@ -26,6 +26,7 @@ _MAY_DIFFER = re.compile(
     | model_(loaded_weight_memory|lowvram|offload_buffer_memory) | lowvram_patch_counter | current_.*  # bookkeeping
     | .*_lowvram_function  # a LoRA, which is sent
     | factory_kwargs | can_assign_sd  # they only steer loading
+    | splitreel_.*  # the split, on a worker
     | _full_precision_mm  # each card uses the products that it has
     """,
     re.VERBOSE,
@@ -39,11 +40,13 @@ HOOK = "()"  # stands for an attribute's name in the key of a module's hooks
 class Description:
     """`entries` are by a submodule's path, or by "path.attribute". `values` has the objects behind them.
 
-    `methods` are called from outside, beside `forward`.
+    `methods` are called from outside, beside `forward`. `reach` is that of a larger whole, if it is known.
     Layers of the package `stand_ins` are described by their kind alone, as a worker has layers of its own for them.
     """
 
-    def __init__(self, root: nn.Module, methods: Iterable[str] = (), stand_ins: str | None = None) -> None:
+    def __init__(
+        self, root: nn.Module, methods: Iterable[str] = (), stand_ins: str | None = None, reach: Reach | None = None
+    ) -> None:
         self.entries: dict[str, str] = {}
         self.values: dict[str, object] = {}
         self.attributes: dict[str, str] = {}  # by key: the name that code would read it by
@@ -52,7 +55,7 @@ class Description:
         self._objects: list[object] = []
         self._contents: list[Collection[object]] = []  # live views
         self._add_module("", root)
-        self.reach = Reach(self._classes, methods)
+        self.reach = reach or Reach(self._classes, methods)
         self.glance = Glance(self._objects, self._contents, self.reach)
 
     def _add(self, key: str, entry: str, value: object) -> None:

@@ -7,6 +7,7 @@ tensors too, which is slower and gives the same result.
 
 from __future__ import annotations
 
+import functools
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -24,6 +25,7 @@ from ...parallel.layout import Mesh
 from ..family import Arguments, Family, Output, Part, Wrapper, streams
 from ..shared.description import Description, Glance
 from ..shared.patch_sites import PatchFailed
+from ..shared.reach import Reach
 from ..step import Forward, Step
 from .patches import Patches
 
@@ -46,6 +48,10 @@ class Splitter:
             vars(owner)[name] = partial(_outside_blocks, wrapper, getattr(owner, name))
         for index, block in enumerate(family.all_blocks):  # ahead of the hook that fetches its weights
             block.register_forward_pre_hook(partial(self._enter_block, index), with_kwargs=True, prepend=True)
+
+    @functools.cached_property
+    def _reach(self) -> Reach:
+        return Reach(type(module) for part in self._plan.parts for module in part.modules())
 
     def run(self, arguments: Arguments, mesh: Mesh, kernels: Kernels, patches: Patches | None = None) -> Output:
         """The network's output for this rank's samples."""
@@ -101,7 +107,7 @@ class Splitter:
             return patch(arguments if step.is_whole else arguments | {"img": own(arguments["img"])}, extras)
         if not was_whole:
             arguments = arguments | {"img": _whole_stream(step, arguments["img"])}
-        glance = Description(block).glance
+        glance = Description(block, reach=self._reach).glance
         with replaced(step, "is_whole", True), replaced(self, "_glance", glance):
             output = patch(arguments, extras)
             self._agree(f"the end of block {index}")

@@ -1,11 +1,10 @@
 """What other node packs and ComfyUI's updates do to a MODEL. Runs inside ComfyUI."""
 
-from types import SimpleNamespace
-
 import comfy.model_base
 import comfy.model_patcher
 import comfy.supported_models
 import torch
+from comfy.ldm.modules import attention
 
 from support.in_server import load_model
 
@@ -38,9 +37,10 @@ def spoil(a, how):
         model.model.diffusion_model.proj_out.register_forward_hook(their_function)
     elif how == "layer_attention":
         model = load_model("2.5")
-        model.model.diffusion_model.transformer_blocks[1].attn1.comfy_attention = SimpleNamespace(
-            function=their_function
-        )
+        # A submodule. ComfyUI has its class only in later versions than the tested one.
+        choice = getattr(attention, "ComfyAttention", torch.nn.Module)()
+        choice.function = attention.attention_basic
+        model.model.diffusion_model.transformer_blocks[1].attn1.comfy_attention = choice
     elif how == "not_ltx":
         config = comfy.supported_models.SD15({"disable_unet_model_creation": True})
         model = comfy.model_patcher.ModelPatcher(comfy.model_base.BaseModel(config), "cpu", "cpu")

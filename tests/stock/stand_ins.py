@@ -3,14 +3,18 @@
 import collections
 import functools
 import logging
+import os
 import random
 from contextlib import ExitStack
 from types import SimpleNamespace
 from unittest import mock
 
 import comfy.hooks
+import comfy.ldm.common_dit
 import comfy.ldm.lightricks.model
+import comfy.lora
 import comfy.model_management
+import comfy.model_sampling
 import comfy.sd
 import comfy.utils
 import folder_paths
@@ -20,11 +24,13 @@ from comfy.ldm.modules import attention
 from comfy.patcher_extension import CallbacksMP, PatcherInjection, WrappersMP
 from comfy_api.torch_helpers import set_torch_compile_wrapper
 
-from splitreel.comfyui.shared.known_patches import KNOWN_PATCHES, Known
+from splitreel.comfyui.caller import sameness
+from splitreel.comfyui.shared.known_patches import KNOWN_PATCHES, LISTED_NODES, Known
 from splitreel.parallel.hooks import replaced
 from support.ltx_files import file_name
 
 _undo = ExitStack()
+_digests = []
 CHANGES = {}
 _FEED_FORWARD = "diffusion_model.transformer_blocks.0.ff.forward"
 
@@ -363,6 +369,182 @@ def weight_function(model, network):
     model.patches["diffusion_model.proj_out.weight"] = [(*entry[:-1], lambda update: -0.5 * update)]
 
 
+def _scaled_function(owner, name):
+    function = getattr(owner, name)
+    _undo.enter_context(replaced(owner, name, lambda *args, **kwargs: 0.5 * function(*args, **kwargs)))
+
+
+@_register
+def torch_function(model, network):
+    _scaled_function(torch.nn.functional, "scaled_dot_product_attention")
+
+
+@_register
+def comfy_function(model, network):
+    _scaled_function(comfy.ldm.common_dit, "rms_norm")
+
+
+@_register
+def other_torch_function(model, network):
+    _undo.enter_context(replaced(torch.nn.functional, "silu", torch.nn.functional.relu))
+
+
+@_register
+def lora_function(model, network):
+    _scaled_function(comfy.lora, "calculate_weight")
+    _undo.callback(comfy.model_management.unload_all_models)
+
+
+@_register
+def deleted_block(model, network):
+    blocks = network.transformer_blocks._modules
+    _undo.callback(blocks.update, {"1": blocks.pop("1")})
+
+
+@_register
+def swapped_norm(model, network):
+    _undo.callback(setattr, network, "norm_out", network.norm_out)
+    network.norm_out = torch.nn.Identity()
+
+
+@_register
+def edited_row(model, network):
+    row = network.proj_out.weight.data[37]
+    _undo.callback(row.neg_)
+    row.neg_()
+
+
+@_register
+def weight_on_late_steps(model, network):
+    def wrapper(executor, x, timestep, *args, **kwargs):
+        sign = -1 if timestep[1].max() < 0.99 else 1
+        network.proj_out.weight.data.mul_(sign)
+        try:
+            return executor(x, timestep, *args, **kwargs)
+        finally:
+            network.proj_out.weight.data.mul_(sign)
+
+    model.add_wrapper_with_key(WrappersMP.DIFFUSION_MODEL, "late", wrapper)
+
+
+@_register
+def layer_from_outside(model, network):
+    """The layer has a LoRA on it, which ComfyUI applies only as it loads the weights."""
+
+    def wrapper(executor, *args, **kwargs):
+        layer = executor.class_obj.transformer_blocks[0].attn1.to_q
+        return [part + layer(torch.ones(layer.in_features))[0] for part in executor(*args, **kwargs)]
+
+    model.add_wrapper_with_key(WrappersMP.DIFFUSION_MODEL, "outside", wrapper)
+
+
+@_register
+def holding_a_view(model, network):
+    whole = torch.ones(2)
+    part = whole[:1]
+
+    def edit(x):
+        whole.mul_(-0.5)
+        return x * part
+
+    _after(model, edit)
+
+
+@_register
+def setting_on_comfy(model, network):
+    _undo.enter_context(replaced(comfy.model_management, "their_scale", -1.0))
+    _after(model, lambda x: x * getattr(comfy.model_management, "their_scale", 1.0))
+
+
+@_register
+def counter_on_comfy(model, network):
+    def edit(x):
+        comfy.utils.their_count = getattr(comfy.utils, "their_count", 0) + 1
+        return x * -comfy.utils.their_count
+
+    _undo.callback(vars(comfy.utils).pop, "their_count", None)
+    _after(model, edit)
+
+
+@_register
+def setting_in_environment(model, network):
+    _undo.enter_context(mock.patch.dict(os.environ, THEIR_SCALE="-1"))
+    _after(model, lambda x: x * float(os.environ.get("THEIR_SCALE", "1")))
+
+
+@_register
+def setting_on_a_layer(model, network):
+    layer = network.transformer_blocks[0].ff.net[2]
+    _undo.enter_context(replaced(layer, "their_scale", -1.0))
+    _after(model, lambda x: x * getattr(layer, "their_scale", 1.0))
+
+
+@_register
+def global_hook(model, network):
+    layer = network.proj_out
+    hook = torch.nn.modules.module.register_module_forward_hook(lambda each, _, out: -out if each is layer else out)
+    _undo.callback(hook.remove)
+
+
+@_register
+def autocast(model, network):
+    def wrapper(executor, *args, **kwargs):
+        with torch.autocast("cpu", torch.bfloat16):
+            return executor(*args, **kwargs)
+
+    model.add_wrapper_with_key(WrappersMP.APPLY_MODEL, "autocast", wrapper)
+
+
+@_register
+def wrapper_by_batch(model, network):
+    def centred(apply_model, call):
+        output = apply_model(call["input"], call["timestep"], **call["c"])
+        return output - 0.5 * output.mean(0)
+
+    model.set_model_unet_function_wrapper(centred)
+
+
+@_register
+def model_sampling(model, network):
+    """As RES4LYF's ModelSamplingAdvanced does."""
+
+    class Theirs(comfy.model_sampling.ModelSamplingDiscreteFlow, comfy.model_sampling.CONST):
+        pass
+
+    base = model.model
+    _undo.callback(setattr, base, "model_sampling", base.model_sampling)
+    model.object_patches["model_sampling"] = base.model_sampling = Theirs(base.model_config)
+
+
+def with_memory_factor(a, factor, nonce):
+    _undo.enter_context(replaced(a.model, "memory_usage_factor", factor))
+    return a
+
+
+def same(a):
+    return a
+
+
+def empty_like(a):
+    return {"samples": torch.zeros_like(a["samples"])}
+
+
+def list_test_nodes():
+    """The node that keeps a test's result has an input of any type."""
+    _undo.callback(LISTED_NODES.remove, "TestCall")
+    LISTED_NODES.add("TestCall")
+
+
+def count_digests():
+    digest = sameness.digest_of
+    _undo.enter_context(replaced(sameness, "digest_of", lambda weight: _digests.append(weight.shape) or digest(weight)))
+    _digests.clear()
+
+
+def digests_counted():
+    return len(_digests)
+
+
 def compile_blocks(a, fullgraph=False):
     """As KJNodes' node does, with a backend that needs no compiler."""
     model, network = a.clone(), a.get_model_object("diffusion_model")
@@ -395,6 +577,8 @@ def change_vae(a, how, nonce):
         weight.neg_()
     elif how == "setting":
         _undo.enter_context(replaced(decoder.conv_in.conv, "padding_mode", "circular"))
+    elif how == "torch_function":
+        _scaled_function(torch.nn.functional, "silu")
     elif how == "own_decode":
         decode = a.decode
         _undo.enter_context(replaced(a, "decode", lambda samples: 1 - decode(samples)))

@@ -35,6 +35,8 @@ SPLIT_CHANGES = {
     "known_inlining": 0,
     "known_attention": 0,
     "merge": 0,
+    "outer_forward": 0,
+    "setting_on_a_layer": 4,
 }
 # By stand-in: what the notice says.
 UNSPLIT_CHANGES = {
@@ -43,7 +45,6 @@ UNSPLIT_CHANGES = {
     "holding_the_patcher": "Patcher. Remove that node",
     "known_but_changed": "split, it gives a result that differs",
     "hiding_a_lora": 'the object patch "diffusion_model.transformer_blocks.1.attn1"',
-    "outer_forward": "a replaced diffusion_model.forward",
     "instance_method": "a replaced diffusion_model._prepare_timestep",
     "class_method": "a replaced LTXAVModel._process_input",
     "module_function": "a replaced comfy.ldm.lightricks.model.get_timestep_embedding",
@@ -51,6 +52,20 @@ UNSPLIT_CHANGES = {
     "edited_weight": "the weight proj_out.weight, which differs",
     "setting": "the setting timestep_scale_multiplier",
     "setting_on_late_steps": "the setting norm_out.eps",
+    "torch_function": "a replaced torch.nn.functional.scaled_dot_product_attention",
+    "comfy_function": "a replaced comfy.ldm.common_dit.rms_norm",
+    "other_torch_function": "a changed torch.nn.functional.silu",
+    "lora_function": "a LoRA under a replaced",
+    "deleted_block": "the removal of transformer_blocks.1",
+    "swapped_norm": "the layer norm_out",
+    "edited_row": "the weight proj_out.weight, which differs",
+    "weight_on_late_steps": "the weight proj_out.weight, which differs",
+    "layer_from_outside": "a call of the network's Linear from outside",
+    "holding_a_view": "it holds a view of another tensor",
+    "setting_on_comfy": "it uses comfy.model_management.their_scale",
+    "counter_on_comfy": "it keeps its state in comfy.utils.their_count",
+    "setting_in_environment": "it uses the environment's variables",
+    "global_hook": "a hook or a mode that sees every layer",
     "attention_override": "attention override",
     "injection": 'the injection "theirs"',
     "weight_function": "the weight patch on diffusion_model.proj_out",
@@ -95,7 +110,7 @@ def notices_of_change(comfy, how, launchers):
 
 
 @pytest.mark.parametrize("how", SPLIT_CHANGES)
-@pytest.mark.release_except("by_position", "wrapping_module", "block_patch", "known_mask", "merge")
+@pytest.mark.release_except("by_position", "wrapping_module", "block_patch", "known_mask", "merge", "outer_forward")
 def test_a_patch_on_a_block_runs_split_and_gives_stocks_video_and_leaves_no_trace(comfy, how):
     # A layout that divides the batch must give way where a patch needs all of it.
     launchers = [
@@ -110,7 +125,7 @@ def test_a_patch_on_a_block_runs_split_and_gives_stocks_video_and_leaves_no_trac
 
 
 @pytest.mark.parametrize("how", UNSPLIT_CHANGES)
-@pytest.mark.release_except("by_rank", "class_method", "edited_weight", "setting_on_late")
+@pytest.mark.release_except("by_rank", "class_method", "edited_row", "_on_late", "deleted", "on_comfy")
 def test_other_code_runs_unsplit_and_gives_stocks_video_and_is_named_and_leaves_no_trace(comfy, how):
     for (notice,) in notices_of_change(comfy, how, [SPLIT, SPLIT]):
         assert notice.startswith("Sampling runs unsplit") and UNSPLIT_CHANGES[how] in notice
@@ -238,6 +253,7 @@ def test_a_launched_model_saves_the_same_file(comfy):
         ("hook", "a hook on decoder.conv_in"),
         ("edited_weight", "the weight decoder.conv_in.conv.weight"),
         ("setting", "the setting decoder.conv_in.conv.padding_mode"),
+        ("torch_function", "a replaced torch.nn.functional.silu"),
         ("own_decode", "a replaced vae.decode"),
         ("other_dtype", None),
     ],
@@ -261,7 +277,7 @@ def test_a_changed_vae_gives_stocks_frames(comfy, how, named, place):
     ("twist", "named"),
     [
         ("none", None),
-        ("setting", "Sampling runs unsplit.*own timestep_scale_multiplier, from .TestLoader. .probe_pack."),
+        ("setting", "Sampling runs unsplit.*the setting timestep_scale_multiplier.*, from .TestLoader. .probe_pack."),
         ("weight", "Decoding runs unsplit.*a vae that no stock loader gives, from .TestLoader."),
     ],
 )

@@ -1,7 +1,12 @@
 """One splitter reads every family's plan, and leaves blocks that a compiler can take whole."""
 
+import io
+import re
+import tokenize
+
 import pytest
 
+from support.comfy_server import PACK
 from support.graphs import LtxGraph, error
 from support.wan_graphs import WanGraph
 
@@ -12,6 +17,19 @@ TWO = {"devices": "cpu:2", "layout": "ulysses"}
 def test_a_family_in_a_folder_of_its_own_runs_split(comfy):
     error, collectives = comfy.call("stock.new_family:compare", parallel_config=TWO)
     assert error <= 1e-4 and collectives == {"ulysses_in": 2, "ulysses_out": 2, "gather": 1}
+
+
+def test_no_code_outside_a_familys_folder_names_it():
+    files = [file for folder in ("comfyui", "nodes", "prompts") for file in (PACK / folder).rglob("*.py")]
+    named = {
+        f"{file.relative_to(PACK)}: {token.string}"
+        for file in files
+        if "families" not in file.parts and file.name != "pipeline_nodes.py"  # pipelines are diffusers' and MAGI-2
+        for token in tokenize.generate_tokens(io.StringIO(file.read_text(encoding="utf-8")).readline)
+        if token.type in (tokenize.NAME, tokenize.STRING) and not token.string.startswith('"""')
+        if re.search(r"ltx|lightricks|minimax|(?<![a-z])(wan(?!t)|h3)", token.string, re.I)
+    }
+    assert len(files) > 40 and named == set()
 
 
 def ltx(name):

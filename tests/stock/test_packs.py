@@ -14,6 +14,8 @@ from support.wan_graphs import assert_as_stock, wan_file
 
 pytestmark = [pytest.mark.comfyui, pytest.mark.packs]
 
+TWO = {"devices": "cpu:2", "layout": "ulysses"}
+
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
@@ -130,6 +132,23 @@ def test_nag_keeps_the_batch_whole(server, cfg):
         assert difference(server, "launched", "stock") <= 1e-4
 
 
+@pytest.mark.release_except("nag")
+@pytest.mark.parametrize(
+    "patch",
+    [packs.nag, packs.director, packs.chunked, packs.tuned, packs.sage_forward, packs.stg, packs.multimodal],
+)
+def test_a_patch_gets_stocks_calls_where_guidance_branches_do_not_fit_in_one(server, patch):
+    def short_of_memory(graph):
+        return graph.make("stock.stand_ins:with_memory_factor", graph.model, factor=1e9, nonce=server.fresh_seed())
+
+    run(server, "joined", None, [patch])
+    try:
+        assert_split_as_stock(server, [short_of_memory], [patch])
+    finally:
+        server.call("stock.stand_ins:undo")
+    assert patch is not packs.nag or difference(server, "joined", "stock") > 1e-2
+
+
 @pytest.mark.parametrize(("guider", "attention"), [(packs.stg, packs.sage), (packs.multimodal, packs.sage_forward)])
 @pytest.mark.release_except("stg-sage")
 def test_all_of_them_together_run_split(server, guider, attention):
@@ -207,6 +226,36 @@ def test_a_converted_prompt_gives_stocks_frames(server, build):
     server.wait(prompt_id := server.queue(prompt))
     assert error(server, "first", "stock") <= 1e-4 and not server.notices(prompt_id)
     assert server.pool("cpu:2")["calls"] > calls + 2
+
+
+def test_res4lyfs_write_to_the_loaded_model_reaches_the_other_branch(server):
+    for name, launcher, writes in [("unchanged", None, False), ("stock", None, True), ("launched", TWO, True)]:
+        server.post("/free", {"free_memory": True})  # the write stays in the loaded model
+        graph = LtxGraph("2.3", connect=False)
+        models = [
+            graph.ModelSamplingAdvanced(model=graph.model, scaling="linear", shift=3.0) if writes else graph.model
+        ]
+        latent = graph.empty()
+        for model in [*models, graph.model]:
+            graph.model = graph.SplitreelLauncher(model=model, **launcher) if launcher else model
+            latent = graph.make("stock.stand_ins:empty_like", latent)
+            latent = graph.sample(latent, cfg=1.0, start=0.8)[0]
+        graph.keep(latent, name)
+        server.wait(prompt_id := server.queue(graph.prompt))
+    server.post("/free", {"free_memory": True})
+    assert error(server, "launched", "stock") <= 1e-4 < 1e-2 < error(server, "unchanged", "stock")
+    assert not server.notices(prompt_id)
+
+
+def test_cache_dit_skips_the_same_steps_around_a_split_model(server):
+    run(server, "without", None, steps=8, cfg=1.0)
+    server.call("stock.wan_calls:write_files")
+    assert_split_as_stock(server, patches=[packs.cache_dit], steps=8, cfg=1.0)
+    assert difference(server, "without", "stock") > 1e-2
+    calls = server.pool("cpu:2")["calls"]
+    assert assert_as_stock(server, "t2v", TWO, steps=[packs.cache_dit], cfg=1.0) == []
+    assert server.pool("cpu:2")["calls"] == calls + 2  # one of the two steps, and the decode
+    server.post("/free", {"free_memory": True})  # its cache stays on the loaded model
 
 
 @pytest.mark.parametrize(

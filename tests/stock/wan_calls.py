@@ -2,8 +2,8 @@
 
 import functools
 from pathlib import Path
-from types import SimpleNamespace
 
+import comfy.clip_vision
 import comfy.sd
 import folder_paths
 import torch
@@ -78,9 +78,9 @@ def narrow_workers(devices):
 
 
 def image_features():
-    return SimpleNamespace(
-        penultimate_hidden_states=torch.randn(1, 3, 1280, generator=torch.Generator().manual_seed(0))
-    )
+    output = comfy.clip_vision.Output()
+    output["penultimate_hidden_states"] = torch.randn(1, 3, 1280, generator=torch.Generator().manual_seed(0))
+    return output
 
 
 def make_call(name, batch=2):

@@ -10,6 +10,7 @@ import folder_paths
 import gguf
 import nodes
 import torch
+from stages import encoders
 
 from splitreel.benchmarks import decode, ltx_files, wan_files
 from splitreel.benchmarks.harness import Settings
@@ -80,13 +81,6 @@ def replace_sage_kernels():
 
 
 def word_clip():
-    """For LTX Director, which asks a CLIP where each prompt's tokens are. Here a word is a token."""
-
-    def tokenize(text):
-        return {"input_ids": [2] * len(text.split())}
-
-    return SimpleNamespace(
-        tokenizer=SimpleNamespace(inner=SimpleNamespace(tokenizer=tokenize)),
-        tokenize=tokenize,
-        encode_from_tokens_scheduled=lambda tokens: [],
-    )
+    """For LTX Director, which asks a CLIP where each prompt's tokens are."""
+    encoders.write()
+    return encoders.load("umt5")

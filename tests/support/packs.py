@@ -11,7 +11,7 @@ from support.ltx_files import file_name
 
 FOLDER = Path(os.environ.get("COMFYUI_PACKS") or Path.home() / "comfy/packs")
 PACKS = ["ComfyUI-KJNodes", "ComfyUI-GGUF", "WhatDreamsCost-ComfyUI", "10S-Comfy-nodes", "ComfyUI-BFSNodes"]
-PACKS += ["rgthree-comfy", "ComfyUI-LTXVideo"]
+PACKS += ["rgthree-comfy", "RES4LYF", "ComfyUI-CacheDiT", "ComfyUI-LTXVideo"]
 _ABSENT = ", ".join(name for name in PACKS if not (FOLDER / name).is_dir())
 MISSING = _ABSENT and f"{_ABSENT} not found: set COMFYUI_PACKS to the folder that holds them"
 # Some of Lightricks' text encoder nodes do not import in the tested ComfyUI, so only these files of that pack load.
@@ -196,6 +196,16 @@ def lightricks_tiles(graph):
     options = {"last_frame_fix": False, "working_device": "auto", "working_dtype": "auto"}
     graph.decode = lambda video: graph.LTXVSpatioTemporalTiledVAEDecode(
         vae=graph.vae, latents=video, **tiles, **options
+    )
+
+
+def cache_dit(graph):
+    if not isinstance(graph, LtxGraph):
+        return graph.WanCacheOptimizer(
+            model=graph.model, enable=True, warmup_steps=1, skip_interval=2, print_summary=False
+        )
+    return graph.CacheDiT_LTX2_Optimizer(
+        model=graph.model, enable=True, warmup_steps=3, skip_interval=2, noise_scale=0.0
     )
 
 

@@ -22,4 +22,5 @@ LISTED_NODES = {
     *("LTX2_NAG", "LTXVChunkFeedForward", "LTX2AttentionTunerPatch", "LTX2MemoryEfficientSageAttentionPatch"),
     *("LTX2SamplingPreviewOverride", "LowVRAMCheckpointLoader", "LTXVApplySTG", "STGGuider", "STGGuiderAdvanced"),
     *("MultimodalGuider", "GuiderParameters", "LTXVSpatioTemporalTiledVAEDecode", "LTXDirector"),
+    "CacheDiT_LTX2_Optimizer",
 }

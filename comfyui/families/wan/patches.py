@@ -1,4 +1,4 @@
-"""KJNodes' patches and nodes for Wan, whose code we have read."""
+"""Other packs' patches and nodes for Wan whose code we have read."""
 
 from __future__ import annotations
 
@@ -11,4 +11,4 @@ KNOWN_PATCHES = {
     "model_optimization_nodes.WanCrossAttentionPatch.wrapped_attention": Known({"whole_batch": True}),
     "model_optimization_nodes.WanffnChunkPatch.wrapped_forward": Known({}),
 }
-LISTED_NODES = {"WanVideoNAG", "WanChunkFeedForward", "WanVideoMemoryEfficientSageAttentionPatch"}
+LISTED_NODES = {"WanVideoNAG", "WanChunkFeedForward", "WanVideoMemoryEfficientSageAttentionPatch", "WanCacheOptimizer"}

@@ -56,6 +56,8 @@ class Family(ABC):
     # comparison fails.
     is_variant = False
     has_unknown_code = False  # in the present call, which must then take no short cut past a stock layer
+    # Methods and layers outside the blocks that other packs replace. All tokens are then gathered after each block.
+    replaceable: Sequence[str] = ()
 
     def __init__(self, network: Any) -> None:
         self.network = network

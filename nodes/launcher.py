@@ -35,7 +35,7 @@ class SplitreelLauncher(io.ComfyNode):
             node_id="SplitreelLauncher",
             display_name="Splitreel Launcher",
             category="Splitreel",
-            description=f"Runs a model of {family_names()}, or a Splitreel pipeline, on all your GPUs, for the same video.",
+            description=f"Runs {family_names()}, or a Splitreel pipeline, on all your GPUs, for the same video.",
             search_aliases=[
                 "multi gpu",
                 "multigpu",

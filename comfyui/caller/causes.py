@@ -66,9 +66,9 @@ def in_layer_attention(network: Any, options: dict[str, Any]) -> Iterator[Cause]
     if "optimized_attention_override" in options:
         return
     for name, module in network.named_modules():
-        if getattr(getattr(module, "comfy_attention", None), "function", None):
+        if name.endswith(".comfy_attention") and getattr(module, "function", None):
             fix = "Choose one attention for all layers with ComfyUI's Model Attention Backend node"
-            yield Cause(f"the attention that this file chooses for {name}", fix=fix)
+            yield Cause(f"the attention that this file chooses for {name.rpartition('.')[0]}", fix=fix)
 
 
 def in_inputs(inputs: dict[str, Any]) -> Iterator[Cause]:

@@ -159,12 +159,9 @@ class EncoderLink:
                 self._fallback.report(_WORK, found)
             return call(stock, *args, **kwargs)
         has_hooks = clip.patcher.forced_hooks is not None or clip.apply_hooks_to_conds is not None
-        # An unknown node may have changed the encoder since it gave a result.
-        results = (
-            {}
-            if has_hooks or not has_known_provenance(clip.patcher, "CLIP")
-            else _results.setdefault(self._encoder, {})
-        )
+        results = {} if has_hooks else _results.setdefault(self._encoder, {})
+        if request in results and not has_known_provenance(clip.patcher, "CLIP") and self._sameness.causes("CLIP"):
+            results.clear()  # a node has changed the encoder since it gave them
         if request in results:
             result = results.pop(request)
         elif method == "generate" or self._is_better_here(clip.patcher):

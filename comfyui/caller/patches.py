@@ -17,7 +17,7 @@ from ...workers.caller.input_cache import Reused
 from ..family import Family
 from ..shared import known_patches, pickling, state
 from ..shared.known_patches import Limits
-from ..shared.patch_sites import Code, Outcome, Place, SentPatches, Site
+from ..shared.patch_sites import OUTSIDE_BLOCKS, Code, Outcome, Place, SentPatches, Site
 from ..shared.pickling import Unsendable
 from ..shared.reach import ATOMS, identity_of, reach_of_copy
 from .sameness import FORCE_FORWARD
@@ -47,6 +47,8 @@ class Packer:
         return list(self._blocks)[index] if 0 <= index < len(self._blocks) else None
 
     def block_around(self, path: str) -> int | None:
+        if path in self._family.replaceable:
+            return OUTSIDE_BLOCKS
         parts = path.split(".")
         outer = (".".join(parts[:depth]) for depth in range(1, len(parts) + 1))
         return next((self._blocks[each] for each in outer if each in self._blocks), None)

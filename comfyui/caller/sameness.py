@@ -104,7 +104,7 @@ class Sameness:
         read = self._description.reach.names
         names = [name for name in theirs.keys() ^ identities.keys() if name.rpartition(".")[2] in read]
         changed = [name for name in names if name.startswith(self._within)]
-        new = [name for name in identities if name in theirs and identities[name] != self._accepted.get(name)]
+        new = [name for name in identities if theirs.get(name) and identities[name] != self._accepted.get(name)]
         to_read = [name for name in new if identities[name] != theirs[name][0]]
         if lacking := [name for name in to_read if name not in self._digests]:
             self._digests |= self._ask("digests", lacking)

@@ -8,6 +8,7 @@ from .known_patches import Limits
 from .state import Changes
 
 Place = Literal["object", "block", "attention"]  # an object patch, a block patch or an attention override
+OUTSIDE_BLOCKS = -1  # in place of a block's number
 
 
 class PatchFailed(Exception):

@@ -88,7 +88,7 @@ def is_library(module_name: str) -> bool:
 class _Pickler(pickle.Pickler):
     def __init__(self, file: io.BytesIO, paths: Mapping[nn.Module, str]) -> None:
         super().__init__(file, protocol=4)
-        self._paths = paths
+        self._paths = {id(vars(module)): path for module, path in paths.items()}  # a proxy has the same attributes
         self.tensors: list[torch.Tensor] = []
         self.outside: dict[Key, Any] = {}
         self._keys: dict[int, Key] = {id(maker): ("maker", name) for name, maker in _MAKERS.items()}
@@ -96,11 +96,11 @@ class _Pickler(pickle.Pickler):
     def persistent_id(self, obj: Any) -> Key | None:
         if id(obj) in self._keys:
             return self._keys[id(obj)]
-        if isinstance(obj, nn.Module) and obj in self._paths:
-            return self._leave_out(obj, "module", self._paths[obj])
+        if isinstance(obj, nn.Module) and id(vars(obj)) in self._paths:
+            return self._leave_out(obj, "module", self._paths[id(vars(obj))])
         if isinstance(obj, types.MethodType) and isinstance(owner := obj.__self__, nn.Module):
-            is_stock = owner in self._paths and obj.__func__ is type(owner).forward
-            return self._leave_out(obj, "forward", self._paths[owner]) if is_stock else None
+            is_stock = id(vars(owner)) in self._paths and obj.__func__ is type(owner).forward
+            return self._leave_out(obj, "forward", self._paths[id(vars(owner))]) if is_stock else None
         if type(obj) in (torch.Tensor, nn.Parameter):
             self.tensors.append(obj)
             on_device = obj.device.type != "cpu" or isinstance(obj, nn.Parameter)

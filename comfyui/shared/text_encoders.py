@@ -61,10 +61,14 @@ def describe(patcher: Any) -> EncoderOrigin | None:
 
 
 def load(origin: EncoderOrigin, locate: Callable[[FileRef], Path]) -> Any:
-    """A new patcher, on the host, whose weights are its files' own tensors in their own dtypes."""
+    """A new patcher, on the host, whose weights are its files' own tensors in their own dtypes.
+
+    Its `lacking` names the weights that the files do not hold, and that ComfyUI leaves uninitialised.
+    """
     paths = [str(locate(file)) for file in origin["files"]]
     options = origin["options"] | dict.fromkeys(_DEVICE_OPTIONS, _CPU)
     build, load_state = comfy.sd.CLIP.__init__, nn.Module.load_state_dict
+    loaded: set[nn.Parameter] = set()
 
     def build_without_tokenizer(clip: Any, target: Any = None, *args: Any, **kwargs: Any) -> None:
         """Text is tokenised in ComfyUI's process, and a large vocabulary takes seconds to read."""
@@ -72,7 +76,10 @@ def load(origin: EncoderOrigin, locate: Callable[[FileRef], Path]) -> Any:
         build(clip, target, *args, **kwargs)
 
     def assign(module: nn.Module, weights: dict[str, Any], strict: bool = True, **_: Any) -> Any:
-        return load_state(module, weights, strict, assign=True)
+        before = set(module.parameters())
+        result = load_state(module, weights, strict, assign=True)
+        loaded.update(set(module.parameters()) - before)
+        return result
 
     with (
         mapping_model(),
@@ -89,4 +96,5 @@ def load(origin: EncoderOrigin, locate: Callable[[FileRef], Path]) -> Any:
         for name, weight in module._parameters.items():
             if weight is not None and weight.is_meta:  # the files lack it, as they may a vision tower
                 module._parameters[name] = nn.Parameter(torch.empty_like(weight, device=_CPU), False)
+    patcher.lacking = {name for name, weight in patcher.model.named_parameters() if weight not in loaded}
     return patcher

@@ -27,7 +27,7 @@ from ..shared.ambient import ambient_applied
 from ..shared.calls import ComfyInputs, ComfyResult
 from ..shared.installation import interface_changed
 from ..shared.loaders import GGUF, Origin, load, mapping_model
-from ..shared.patch_sites import PatchFailed, Site, unknown_blocks
+from ..shared.patch_sites import OUTSIDE_BLOCKS, PatchFailed, Site, unknown_blocks
 from ..shared.weight_patches import SentLoras
 from . import gguf_layers
 from .captured import Call, CapturedBlocks, can_capture, for_planner
@@ -69,7 +69,7 @@ class ComfyAdapter(ModelAdapter[ComfyInputs, ComfyResult]):
             can_split_batch=work.can_split_batch and not whole and not any(each.get("whole_batch") for each in limits),
             can_relay=work.can_relay and not (whole or _has_block_patch(sites) or inputs["compile"]),
             calls_each_block_once=work.calls_each_block_once and not whole and not _has_block_patch(sites),
-            gathers=work.gathers + _GATHERS_PER_WHOLE_BLOCK * len(whole),
+            gathers=work.gathers + _GATHERS_PER_WHOLE_BLOCK * len(whole) + work.blocks * (OUTSIDE_BLOCKS in whole),
         )
 
     def activation_bytes(self, inputs: ComfyInputs, layout: Layout) -> int:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 import torch
 from torch import nn
@@ -20,10 +20,12 @@ class Reference:
         module: nn.Module,
         dtype_of: Callable[[str], torch.dtype | None] = lambda name: None,
         stand_ins: str | None = None,
+        lacking: Collection[str] = (),
     ) -> None:
         description = Description(module, stand_ins=stand_ins)
         self._entries = description.entries
         self._classes = {name_of_class(kind): kind for kind in description.reach.classes}
+        self._lacking = lacking
         self._weights = weights_of(module)
         self._dtypes = {name: dtype_of(name) or weight.dtype for name, weight in self._weights.items()}
 
@@ -34,9 +36,9 @@ class Reference:
         return identities_at(keys, self._classes)
 
     def weights(self) -> dict[str, tuple[str | None, torch.dtype]]:
-        """Each one's place in its file, and the dtype that it computes in."""
+        """Each one's place in its file, and the dtype that it computes in. None for one that no file holds."""
         places = places_of(self._weights)
-        return {name: (places.get(name), dtype) for name, dtype in self._dtypes.items()}
+        return {name: (places.get(name), dtype) for name, dtype in self._dtypes.items()} | dict.fromkeys(self._lacking)
 
     def digests(self, names: list[str]) -> dict[str, str]:
         return {name: digest_of(self._weights[name].to(self._dtypes[name])) for name in names}

@@ -24,7 +24,7 @@ from ...parallel.hooks import replaced
 from ...parallel.layout import Mesh
 from ..family import Arguments, Family, Output, Part, Wrapper, streams
 from ..shared.description import Description, Glance
-from ..shared.patch_sites import PatchFailed
+from ..shared.patch_sites import OUTSIDE_BLOCKS, PatchFailed
 from ..shared.reach import Reach
 from ..step import Forward, Step
 from .patches import Patches
@@ -74,10 +74,14 @@ class Splitter:
                 if layer in self._plan.parts:
                     stack.enter_context(replaced(layer, "forward", partial(_with_own_rows, step, name, layer.forward)))
             by_block = options.setdefault("patches_replace", {}).setdefault("dit", {})
-            for index in {*patches.unknown_blocks, *(index for _, index in by_block)}:
+            for index in {*patches.unknown_blocks, *(index for _, index in by_block)} - {OUTSIDE_BLOCKS}:
                 key = "double_block", index
                 by_block[key] = partial(self._patched_block, step, index, by_block.get(key, _original_block))
+            if OUTSIDE_BLOCKS in patches.unknown_blocks:
+                step.is_whole, blocks = True, nn.ModuleList(self.family.all_blocks)
+                stack.enter_context(replaced(self, "_glance", Description(blocks, reach=self._reach).glance))
             yield
+            self._agree("the end")
 
     def _enter_block(
         self, index: int, block: nn.Module, args: tuple[object, ...], kwargs: Arguments
@@ -148,7 +152,7 @@ class Splitter:
             return False
         tokens, options = streams(stream)[0], arguments.get("transformer_options")
         count = tokens.shape[step.token_axis] if tokens.ndim == step.token_axis + 2 else 0
-        has_all = count >= step.mesh.sequence.size if self.family.is_variant else count == step.num_tokens
+        has_all = count == step.num_tokens if step.num_tokens else count >= step.mesh.sequence.size
         has_code = options is not None and (options.get("patches") or options.get(_OVERRIDE) is not self._override)
         if not has_all or has_code or not self._plan.parts[module].accepts(step, arguments):
             return False

@@ -43,7 +43,7 @@ class TextEncoder(Describing, ModelRunner):
         from .text_layers import TextLayers
 
         self._patcher, self._dtypes = load(origin, ctx.locate), origin["dtypes"]
-        self.reference = Reference(self._patcher.model, self._dtypes.get)
+        self.reference = Reference(self._patcher.model, self._dtypes.get, lacking=self._patcher.lacking)
         self._layers = TextLayers(self._patcher.model)
         self._manage(ctx, list(self._layers.ends.values()))
         self._lora_version: object = None

@@ -13,6 +13,8 @@ from splitreel.workers.caller.config import ParallelConfig
 from splitreel.workers.caller.model_handle import ModelHandle
 from splitreel.workers.worker.context import ModelRunner
 
+_OF_A_STEP = {"numbers", "gather", "ulysses_in", "ulysses_out"}
+
 
 def mapped_share(module):
     with open("/proc/self/maps") as maps:
@@ -29,6 +31,12 @@ def mapped_share(module):
 
 def last_collectives(devices):
     return executors.executor_for(ParallelConfig(devices).device_set()).recent_costs[-1][0]["collectives"]
+
+
+def collectives_of_steps(devices):
+    """Of the recent calls that ran unknown code, whose ranks compare their course."""
+    costs = executors.executor_for(ParallelConfig(devices).device_set()).recent_costs
+    return [each for cost in costs if "numbers" in (each := cost[0]["collectives"]) and set(each) <= _OF_A_STEP]
 
 
 def ask_workers(devices, method, a=None):

@@ -189,12 +189,17 @@ def wan_chunked(graph):
     return graph.WanChunkFeedForward(model=graph.model, chunks=2, dim_threshold=1024)
 
 
+def riflex(graph):
+    latent = graph.EmptyHunyuanLatentVideo(width=112, height=80, length=9, batch_size=1)
+    return graph.ApplyRifleXRoPE_WanVideo(model=graph.model, latent=latent, k=1)
+
+
 def wan_sage(graph):
     return graph.WanVideoMemoryEfficientSageAttentionPatch(model=graph.model)
 
 
 @pytest.mark.parametrize("kind", ["t2v", "i2v"])
-@pytest.mark.parametrize("steps", [[wan_nag], [wan_sage], [wan_sage, wan_nag, wan_chunked]])
+@pytest.mark.parametrize("steps", [[wan_nag], [wan_sage], [riflex], [wan_sage, wan_nag, wan_chunked]])
 @pytest.mark.release_except("steps0-t2v")
 def test_patches_of_wan_run_split(server, steps, kind):
     server.call("stock.wan_calls:write_files")

@@ -111,6 +111,16 @@ def test_unknown_code_sees_all_tokens(comfy, kind, how):
     assert ['the option "patches"' in notice for notice in notices] == [True] * (how == "option")
 
 
+def test_a_step_cache_that_replaces_the_forward_leaves_the_blocks_split(comfy):
+    def cached(graph):
+        return graph.make("stock.wan_calls:with_step_cache", graph.model)
+
+    comfy.call("stock.wan_calls:narrow_workers", devices="cpu:2")
+    assert assert_as_stock(comfy, "t2v", TWO, steps=[cached], cfg=1.0) == []
+    first, second = comfy.call("stock.inspector:collectives_of_steps", devices="cpu:2")[-2:]
+    assert (first["ulysses_in"], first["gather"]) == (2, 2) and "ulysses_in" not in second
+
+
 def test_the_experts_of_a_converted_graph_share_a_pool_and_the_second_is_read_ahead(comfy):
     comfy.run(WanGraph("experts", None, "stock", cfg=1.0).prompt)
     prompt = WanGraph("experts", None, "launched", cfg=1.0).prompt

@@ -1,6 +1,7 @@
 """Tiny Wan files, and single calls of their networks, stock against launched. Runs inside ComfyUI."""
 
 import functools
+import types
 from pathlib import Path
 
 import comfy.clip_vision
@@ -8,6 +9,7 @@ import comfy.sd
 import folder_paths
 import torch
 from comfy.ldm.wan import ar_model, model, model_animate, model_wandancer, vae2_2
+from comfy.ldm.wan import model as wan
 from safetensors.torch import load_file, save_file
 from stock.calls import run
 from stock.narrow_vae import narrow
@@ -19,6 +21,7 @@ from splitreel.comfyui.caller.model_proxy import launch_model
 from splitreel.comfyui.caller.vae_proxy import launch_vae
 from splitreel.comfyui.family import randomise
 from splitreel.comfyui.shared import installation
+from splitreel.parallel.hooks import replaced
 from splitreel.parallel.weights.checkpoint import read_header
 from splitreel.workers.caller.config import ParallelConfig
 from splitreel.workers.caller.model_handle import ModelHandle
@@ -178,3 +181,26 @@ def files_read_ahead():
         read_ahead._read = functools.wraps(read)(lambda files, room: (_read.extend(files), read(files, room)))
     names, _read[:] = [file.name for file in _read], []
     return names
+
+
+def with_step_cache(a):
+    """For the length of each call, its own `forward_orig`, which calls the blocks on every other call only."""
+    model, network = a.clone(), a.get_model_object("diffusion_model")
+
+    def cached(self, x, t, context, freqs=None, **_):
+        x = self.patch_embedding(x)
+        grid, x = x.shape[2:], x.flatten(2).transpose(1, 2)
+        e = self.time_embedding(wan.sinusoidal_embedding_1d(self.freq_dim, t))
+        if (residual := vars(self).pop("their_residual", None)) is None:
+            output, context, by_block = x, self.text_embedding(context), self.time_projection(e).unflatten(1, (6, -1))
+            for block in self.blocks:
+                output = block(output, e=by_block, freqs=freqs, context=context)
+            residual = self.their_residual = output - x.flip(1)
+        return self.unpatchify(self.head(x + residual, e), grid)
+
+    def wrapper(apply_model, call):
+        with replaced(network, "forward_orig", types.MethodType(cached, network)):
+            return apply_model(call["input"], call["timestep"], **call["c"])
+
+    model.set_model_unet_function_wrapper(wrapper)
+    return model

@@ -23,6 +23,8 @@ _PASSES, _LAUNCHES = 40, 45  # of a block: the vectors that norms and modulation
 
 
 class Wan(Family):
+    replaceable = ("forward_orig", "rope_embedder")  # as step caches and RIFLEx do
+
     @staticmethod
     def serves(network: object) -> bool:
         if not (isinstance(network, wan.WanModel) and type(network).__module__.startswith("comfy.")):

@@ -219,7 +219,7 @@ class ModelLink:
         return [other for other in loaded if other is not None and other.model is not self.stock.model]
 
     def _make_ready(self, patcher: Any, room: int) -> None:
-        if self._room is None or room > self._room:
+        if self._room is None or (room > self._room and not self._unsplit.is_dynamic()):  # that makes room as it goes
             self.load_here(self._unsplit, room)
             self._room, self._applied_hooks_version = room, "none"
         if self._applied_hooks_version != self._hooks_version:

@@ -6,7 +6,6 @@ import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-import torch
 from comfy.model_patcher import ModelPatcher
 from torch import Tensor, nn
 
@@ -53,7 +52,7 @@ class Sameness:
         # What the worker has answered so far.
         self._layers: dict[str, str] = {}
         self._code: dict[str, str] = {}
-        self._weights: dict[str, tuple[str | None, torch.dtype]] = {}
+        self._weights: dict[str, Any] = {}
         self._digests: dict[str, str] = {}
         self._accepted: dict[str, str] = {}  # the identity that each weight had when it was found equal
 
@@ -109,11 +108,11 @@ class Sameness:
         if lacking := [name for name in to_read if name not in self._digests]:
             self._digests |= self._ask("digests", lacking)
         weights = self._unpatched_weights() if to_read else {}
-        for name in to_read:  # ComfyUI casts a weight that it has left in its file as it uses it
-            is_in_file = PLACE in identities[name]
-            if (digest_of(weights[name].to(theirs[name][1])) if is_in_file else identities[name]) != self._digests[
-                name
-            ]:
+        for name in to_read:
+            weight, (_, stored_dtype, dtype) = weights[name], theirs[name]
+            # Under dynamic VRAM, ComfyUI leaves a weight as its file has it, and casts it as it is used.
+            is_as_stored = weight.dtype == stored_dtype != dtype or PLACE in identities[name]
+            if (digest_of(weight.to(dtype)) if is_as_stored else identities[name]) != self._digests[name]:
                 changed.append(name)
         self._accepted |= {name: identities[name] for name in set(new).difference(changed)}
         return [Cause(f"the weight {name}, which differs from the one in its file", fix=_LASTING) for name in changed]

@@ -34,7 +34,7 @@ class Decoder(Describing, DecoderRunner):
 
         with mapping_vae(origin["dtype"]):
             self.model: nn.Module = load(ctx, origin).model
-        self.reference = Reference(self.model)
+        self.reference = Reference(self.model, lambda _: origin["dtype"])
         self._coder: Coder = getattr(plan_of(self.model), self.part)
         self.hold(ctx, nn.ModuleList(map(self.model.get_submodule, self._coder.modules)), origin["dtype"])
 

@@ -27,7 +27,10 @@ class Reference:
         self._classes = {name_of_class(kind): kind for kind in description.reach.classes}
         self._lacking = lacking
         self._weights = weights_of(module)
-        self._dtypes = {name: dtype_of(name) or weight.dtype for name, weight in self._weights.items()}
+        self._dtypes = {
+            name: (dtype_of(name) if weight.is_floating_point() else None) or weight.dtype
+            for name, weight in self._weights.items()
+        }
 
     def layers(self) -> dict[str, str]:
         return self._entries
@@ -35,10 +38,11 @@ class Reference:
     def code(self, keys: list[str]) -> dict[str, str]:
         return identities_at(keys, self._classes)
 
-    def weights(self) -> dict[str, tuple[str | None, torch.dtype]]:
-        """Each one's place in its file, and the dtype that it computes in. None for one that no file holds."""
+    def weights(self) -> dict[str, tuple[str | None, torch.dtype, torch.dtype] | None]:
+        """Each one's place and dtype in its file, and the dtype that it computes in. None if no file holds it."""
         places = places_of(self._weights)
-        return {name: (places.get(name), dtype) for name, dtype in self._dtypes.items()} | dict.fromkeys(self._lacking)
+        found = {name: (places.get(name), self._weights[name].dtype, dtype) for name, dtype in self._dtypes.items()}
+        return found | dict.fromkeys(self._lacking)
 
     def digests(self, names: list[str]) -> dict[str, str]:
         return {name: digest_of(self._weights[name].to(self._dtypes[name])) for name in names}

@@ -31,5 +31,6 @@ def compare(parallel_config):
     save_file(toy.tiny_network().state_dict(), path)
     stock = comfy.sd.load_diffusion_model(path)
     launched, call = launch_model(stock, config), toy.Toy(stock.model.diffusion_model).small_call({}, 4)
+    run(launched, call)  # this one makes the start-up comparison too
     error = difference(run(launched, call), run(stock, call))
     return error["absolute"], launched.link.handle.costs[0]["collectives"]

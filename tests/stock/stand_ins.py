@@ -25,7 +25,7 @@ from comfy.patcher_extension import CallbacksMP, PatcherInjection, WrappersMP
 from comfy_api.torch_helpers import set_torch_compile_wrapper
 
 from splitreel.comfyui.caller import sameness
-from splitreel.comfyui.shared.known_patches import KNOWN_PATCHES, LISTED_NODES, Known
+from splitreel.comfyui.shared.known_patches import KNOWN_PATCHES, Known
 from splitreel.parallel.hooks import replaced
 from support.ltx_files import file_name
 
@@ -397,6 +397,7 @@ def lora_function(model, network):
 
 @_register
 def deleted_block(model, network):
+    comfy.model_management.unload_all_models()  # or ComfyUI would look for the block, to take an earlier LoRA off it
     blocks = network.transformer_blocks._modules
     _undo.callback(blocks.update, {"1": blocks.pop("1")})
 
@@ -529,20 +530,16 @@ def empty_like(a):
     return {"samples": torch.zeros_like(a["samples"])}
 
 
-def list_test_nodes():
-    """The node that keeps a test's result has an input of any type."""
-    _undo.callback(LISTED_NODES.remove, "TestCall")
-    LISTED_NODES.add("TestCall")
-
-
 def count_digests():
     digest = sameness.digest_of
     _undo.enter_context(replaced(sameness, "digest_of", lambda weight: _digests.append(weight.shape) or digest(weight)))
     _digests.clear()
 
 
-def digests_counted():
-    return len(_digests)
+def digests_counted(a):
+    count = len(_digests)
+    _digests.clear()
+    return count
 
 
 def compile_blocks(a, fullgraph=False):

@@ -54,7 +54,8 @@ def test_other_code_gets_the_guidance_calls_that_stock_makes(comfy, how):
             graph = LtxGraph("2.5", launcher, change, connect=False)
             graph.keep(graph.sample(graph.empty())[0], name)
             notices, calls = run(comfy, graph)
-        assert error(comfy, "launched", f"stock {factor}") <= 1e-4 and calls == (4 if factor else 2) and not notices
+        assert error(comfy, "launched", f"stock {factor}") <= 1e-4 and not notices
+        assert calls == 2 + (4 if factor else 2)  # two texts, and two steps
     assert error(comfy, "stock 0.0", "stock 1000000000.0") > 1e-2
 
 
@@ -72,18 +73,17 @@ def test_autocast_around_the_model_reaches_the_workers(comfy):
 
 
 def test_weights_are_read_only_once_an_unknown_node_has_held_the_model(comfy):
-    def digests_read(change=None):
-        graph = LtxGraph("2.0", SPLIT, change, connect=False)
-        graph.keep(graph.sample(graph.empty(), seed=comfy.fresh_seed(), cfg=1.0)[0], "never compared")
-        comfy.call("stock.stand_ins:count_digests")
-        comfy.run(graph.prompt)
-        return comfy.call("stock.stand_ins:digests_counted")
+    def digests_read(launcher, change=None):
+        graph = LtxGraph("2.0", launcher, change, connect=False)
+        latent = graph.sample(graph.empty(), seed=comfy.fresh_seed(), cfg=1.0)[0]
+        counted = graph.TestCall(function="stock.stand_ins:digests_counted", arguments="{}", a=latent)
+        return int(comfy.run(graph.prompt)[counted.id]["text"][0])
 
-    comfy.call("stock.stand_ins:list_test_nodes")
     comfy.post("/free", {"unload_models": True, "free_memory": True})
+    comfy.call("stock.stand_ins:count_digests")
     try:
-        assert digests_read() == digests_read() == 0
-        assert digests_read(lambda graph: graph.make("stock.stand_ins:same", graph.model)) > 0
-        assert digests_read() > 0
+        assert digests_read(SPLIT) == digests_read(SPLIT) == 0
+        digests_read(None, lambda graph: graph.make("stock.stand_ins:same", graph.model))
+        assert digests_read(SPLIT) > 0
     finally:
         comfy.call("stock.stand_ins:undo")

@@ -26,6 +26,10 @@ def as_on_a_gpu(_default_on_a_cpu, *args, **kwargs):
     return attention_pytorch(*args, **kwargs)
 
 
+def has_cuda_build():
+    return torch.backends.cuda.is_built()
+
+
 @contextmanager
 def fake_rank(rank, size):
     """Yields its group. A fake tensor has no values, so reading one on the host fails."""

@@ -2,7 +2,7 @@
 
 import pytest
 
-pytestmark = pytest.mark.comfyui
+pytestmark = [pytest.mark.comfyui, pytest.mark.usefixtures("fake_cuda")]
 
 VIDEO = [1, 128, 16, 34, 60]
 

@@ -104,7 +104,7 @@ def prefetches_when_unsplit():
     """What the network is told of prefetching: by stock ComfyUI, and by a launched model that has to run here."""
     stock, told = load("video"), []
     network = stock.model.diffusion_model
-    hook = network.register_forward_pre_hook(
+    hook = network.transformer_blocks[0].register_forward_pre_hook(
         lambda _, args, kwargs: told.append(kwargs["transformer_options"]["prefetch_dynamic_vbars"]), with_kwargs=True
     )
     with hook:

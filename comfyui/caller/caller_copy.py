@@ -7,11 +7,11 @@ launcher, its weights give way to views of the file. They come back before Comfy
 from __future__ import annotations
 
 import weakref
-from typing import Any
 
 import comfy.model_management as mm
 import torch
 from comfy.cli_args import args
+from comfy.model_patcher import ModelPatcher
 from torch import nn
 
 from ...parallel.files import Stamps, first_changed, require_unchanged, stamps_in
@@ -25,21 +25,21 @@ _released = weakref.WeakKeyDictionary()
 _files: weakref.WeakKeyDictionary[nn.Module, Stamps] = weakref.WeakKeyDictionary()  # of which those are now views
 
 
-def release_for(patchers: list[Any]) -> None:
+def release_for(patchers: list[ModelPatcher]) -> None:
     """Before ComfyUI loads these: release the weights that workers will run."""
     for link in filter(None, (getattr(patcher.model, "splitreel_link", None) for patcher in patchers)):
         if link.source.call and all(link.stock.model is not other.model for other in patchers):
             _release(link.stock, link.source.call, stamps_in(link.source.origin))
 
 
-def restore_for(patchers: list[Any]) -> None:
+def restore_for(patchers: list[ModelPatcher]) -> None:
     """Before ComfyUI loads these: bring back the weights that it will run."""
     for patcher in patchers if _released else ():
         if not hasattr(patcher.model, "splitreel_link"):
             _restore(patcher)
 
 
-def _release(patcher: Any, call: LoaderCall, files: Stamps) -> None:
+def _release(patcher: ModelPatcher, call: LoaderCall, files: Stamps) -> None:
     """Free the device memory of `patcher`'s network. A weight that no longer equals the file's stays where it is."""
     network = patcher.model.diffusion_model
     if not (args.highvram or args.gpu_only) or network in _released or first_changed(files):
@@ -59,7 +59,7 @@ def _release(patcher: Any, call: LoaderCall, files: Stamps) -> None:
     mm.soft_empty_cache()
 
 
-def _restore(patcher: Any) -> None:
+def _restore(patcher: ModelPatcher) -> None:
     """Undo `_release`, if it was done to this patcher's network."""
     network = getattr(patcher.model, "diffusion_model", None)
     if not isinstance(network, nn.Module) or network not in _released:

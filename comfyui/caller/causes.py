@@ -12,6 +12,8 @@ import comfy.float
 import comfy.lora
 import comfy.weight_adapter
 from comfy.ldm.modules import attention
+from comfy.model_patcher import ModelPatcher
+from torch import nn
 
 from ...models.guard import Change, name_of
 from ...parallel.packet import NotPlainData, check_plain
@@ -28,7 +30,7 @@ _PATCHES = ("patches_replace", "optimized_attention_override")
 STOCK_MULTI_GPU = Cause("ComfyUI's own multi-GPU split", fix="The launcher splits guidance too, so remove that node")
 
 
-def in_patcher(patcher: Any) -> Iterator[Cause]:
+def in_patcher(patcher: ModelPatcher) -> Iterator[Cause]:
     for key, wrappers in patcher.weight_wrapper_patches.items():
         yield Cause(f'the weight wrapper on "{key}"', wrappers[0])
     for key, injections in patcher.injections.items():
@@ -46,7 +48,7 @@ def in_weight_patches(patches: WeightPatches) -> Iterator[Cause]:
         yield Cause(f"the weight patch on {key}", fix=fix, is_in=functools.partial(_has_unsendable_patch, key))
 
 
-def _has_unsendable_patch(key: str, patcher: Any) -> bool:
+def _has_unsendable_patch(key: str, patcher: ModelPatcher) -> bool:
     return any(loras.unsendable({key: patcher.patches.get(key, [])}))
 
 
@@ -61,7 +63,7 @@ def in_lora_code() -> Iterator[Cause]:
     return (Cause(f"a LoRA under a replaced {name_of(each)}", each) for each in functions if is_foreign(each))
 
 
-def in_layer_attention(network: Any, options: dict[str, Any]) -> Iterator[Cause]:
+def in_layer_attention(network: nn.Module, options: dict[str, Any]) -> Iterator[Cause]:
     """A file can choose int8 or sparse attention per layer, in later versions of ComfyUI."""
     if "optimized_attention_override" in options:
         return
@@ -77,7 +79,7 @@ def in_inputs(inputs: dict[str, Any]) -> Iterator[Cause]:
             yield Cause(f'the model input "{key}" ({problem})', value)
 
 
-def in_options(network: Any, options: dict[str, Any]) -> Iterator[Cause]:
+def in_options(network: nn.Module, options: dict[str, Any]) -> Iterator[Cause]:
     """Apart from block patches and an attention override, which `PatchFinder` deals with."""
     kind: type = type(network)
     for key, value in own_options(options).items():

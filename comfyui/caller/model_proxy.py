@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import logging
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import comfy.model_management as mm
-import comfy.model_patcher
 import torch
 from comfy.model_base import BaseModel
+from comfy.model_patcher import ModelPatcher
 from comfy.patcher_extension import CallbacksMP, WrappersMP
 
 from ...models.guard import replaced_methods
@@ -24,11 +24,14 @@ from .dispatch import ModelLink, network_of
 from .fallback import Fallback
 from .hollow_model import hollow_base
 from .sources import find_gguf_source, find_source
+from .unsplit import Unsplit
 
 logger = logging.getLogger("splitreel")
 
 
-def launch_model(model: Any, parallel_config: ParallelConfig, fallback: Fallback | None = None) -> Any:
+def launch_model(
+    model: ModelPatcher, parallel_config: ParallelConfig, fallback: Fallback | None = None
+) -> ModelPatcher:
     """A clone of the patcher `model`, with its LoRAs and options, whose network runs on workers wherever it can."""
     fallback = fallback or Fallback()
     # Another branch's object patches may still be in the network. ComfyUI puts them in again whenever it loads that.
@@ -62,7 +65,7 @@ def launch_model(model: Any, parallel_config: ParallelConfig, fallback: Fallback
     return launched
 
 
-def _bound_to_base(model: Any) -> Iterator[Cause]:
+def _bound_to_base(model: ModelPatcher) -> Iterator[Cause]:
     """Changes that reach the network through the model's own BaseModel, and so would go past the launched one."""
     yield from causes.in_changes(replaced_methods(model.model, "model"))
     for key, value in model.object_patches.items():
@@ -73,11 +76,11 @@ def _bound_to_base(model: Any) -> Iterator[Cause]:
         yield causes.STOCK_MULTI_GPU
 
 
-def _unsplit(model: Any, found: list[Cause], fallback: Fallback) -> Any:
+def _unsplit(model: ModelPatcher, found: list[Cause], fallback: Fallback) -> ModelPatcher:
     """`model` as it is, but for a notice each time that it samples: the launcher itself does not run once cached."""
     fallback.stop_if_asked("Sampling", found)
 
-    def announce(sample: Any, *args: Any, **kwargs: Any) -> Any:
+    def announce(sample: Callable[..., object], *args: object, **kwargs: object) -> object:
         fallback.report("Sampling", found)
         executors.release_models()
         return sample(*args, **kwargs)
@@ -88,7 +91,7 @@ def _unsplit(model: Any, found: list[Cause], fallback: Fallback) -> Any:
     return clone
 
 
-class RemotePatcher(comfy.model_patcher.ModelPatcher):
+class RemotePatcher(ModelPatcher):
     """Collects patches like any patcher, but applies none of those that touch the network."""
 
     @property
@@ -101,7 +104,7 @@ class RemotePatcher(comfy.model_patcher.ModelPatcher):
 
     def partially_load(self, *args: object, **kwargs: object) -> int:
         """Become the patcher whose patches the next calls use. ComfyUI calls this just before sampling."""
-        if not self.link.is_loading:  # loading again in mid-run would drop its hooks
+        if not Unsplit.is_loading:  # loading again in mid-run would drop its hooks
             self.link.use(self)
             self.patch_model()
             self.load(self.load_device)
@@ -150,29 +153,29 @@ class RemotePatcher(comfy.model_patcher.ModelPatcher):
     def get_model_object(self, name: str) -> object:
         """Only the stock patcher knows what other branches have patched."""
         if name != "diffusion_model" and name not in self.object_patches:
-            return self.link.stock_patcher(self).get_model_object(name)
+            return Unsplit(self.link.stock, self).patcher.get_model_object(name)
         return super().get_model_object(name)
 
-    def deepclone_multigpu(self, *args: Any, **kwargs: Any) -> Any:
+    def deepclone_multigpu(self, *args: object, **kwargs: object) -> object:
         """ComfyUI's multi-GPU nodes ask for a copy on another device, but the launcher has chosen the devices."""
         logger.info("Splitreel: the launcher chooses this model's devices, so a multi-GPU node after it does nothing.")
         return self.clone()
 
-    def set_additional_models(self, key: str, models: list[Any]) -> None:
+    def set_additional_models(self, key: str, models: list[ModelPatcher]) -> None:
         if key != "multigpu":
             super().set_additional_models(key, models)
 
     def inject_model(self) -> None:
         """Injections act on the network, so they are for the stock patcher that runs it unsplit."""
 
-    def patch_hooks(self, hooks: Any) -> None:
+    def patch_hooks(self, hooks: object) -> None:
         self.current_hooks = hooks
-        self.link.hooks_changed()
+        self.link.loras.hooks_changed()
 
-    def get_key_patches(self, *args: Any, **kwargs: Any) -> Any:
-        return self.link.stock_patcher(self).get_key_patches(*args, **kwargs)
+    def get_key_patches(self, *args: object, **kwargs: object) -> object:
+        return Unsplit(self.link.stock, self).patcher.get_key_patches(*args, **kwargs)
 
-    def state_dict_for_saving(self, *args: Any, **kwargs: Any) -> Any:
-        stock = self.link.stock_patcher(self)
-        self.link.load_here(stock, 0)
-        return stock.state_dict_for_saving(*args, **kwargs)
+    def state_dict_for_saving(self, *args: object, **kwargs: object) -> object:
+        unsplit = Unsplit(self.link.stock, self)
+        unsplit.load(0)
+        return unsplit.patcher.state_dict_for_saving(*args, **kwargs)

@@ -56,6 +56,10 @@ class Sameness:
         self._digests: dict[str, str] = {}
         self._accepted: dict[str, str] = {}  # the identity that each weight had when it was found equal
 
+    @property
+    def has_asked(self) -> bool:
+        return bool(self._layers)
+
     def causes(self, kind: str) -> list[Cause]:
         """The whole comparison, ahead of one piece of work. `kind` is "VAE" or "CLIP"."""
         found = [Cause(str(change), change.code) for change in self.look()] or self.differences()

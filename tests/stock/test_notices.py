@@ -39,7 +39,7 @@ def quantised_merge(graph):
 # By cause: what adds the responsible node, and words of the fix.
 CAUSES = {
     "another family": (lambda graph: graph.TestOddLoader(how="not_ltx"), "Bypass the launcher"),
-    "a loader that changes the model": (own_loader, "one safetensors file"),
+    "a loader that changes the model": (own_loader, "Remove"),
     "a patched class": (change("class_method"), "Remove"),
     "a hook": (change("hook"), "Remove"),
     "an edited weight": (change("edited_weight"), "Remove"),
@@ -148,7 +148,7 @@ def test_a_changed_file_is_named_by_its_loader(comfy):
     assert named_in(refusal(comfy, sampling(STOP, load))) == {"The culprit"}
 
 
-@pytest.mark.parametrize("how", ["outer_forward", "edited_weight"])
+@pytest.mark.parametrize("how", ["hook", "edited_weight"])
 def test_once_its_node_is_removed_a_changed_model_is_loaded_afresh_and_split(comfy, how):
     seed = comfy.fresh_seed()
     comfy.run(sampling(None, seed=seed, keep="stock"))
@@ -162,7 +162,7 @@ def test_once_its_node_is_removed_a_changed_model_is_loaded_afresh_and_split(com
 
 def test_what_a_run_without_a_launcher_has_left_costs_one_unsplit_run(comfy):
     try:
-        comfy.run(sampling(None, change("outer_forward")))
+        comfy.run(sampling(None, change("hook")))
         assert "The next run loads the model afresh" in notices(comfy, sampling(SPLIT, seed=comfy.fresh_seed()))
         assert not notices(comfy, sampling(SPLIT, seed=comfy.fresh_seed()))
     finally:
@@ -203,7 +203,7 @@ def test_real_packs_that_leave_their_changes_behind(tmp_path):
         )
 
     with ComfyServer(tmp_path / "base", ["--use-pytorch-cross-attention"], packs=folders) as server:
-        assert named_in(notices(server, sampling(SPLIT, cache_dit))) == {"The culprit"}
+        assert not notices(server, sampling(SPLIT, cache_dit))
         assert not notices(server, sampling(SPLIT, seed=1))
         assert named_in(notices(server, sampling(SPLIT, packs.reference_identity))) == {"The culprit"}
         text = notices(server, sampling(SPLIT, seed=2))

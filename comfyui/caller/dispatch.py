@@ -185,6 +185,7 @@ class ModelLink:
 
     def _lasting_causes(self, patcher: ModelPatcher) -> list[Cause]:
         """Between prompts, when no worker should be started for the answer."""
+        self.stock.unpatch_model(unpatch_weights=False)
         return self.standing_causes(patcher) or (self._differences(True) if self._sameness.has_asked else [])
 
     def _patcher_in_use(self) -> ModelPatcher:

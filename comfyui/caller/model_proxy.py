@@ -9,6 +9,7 @@ from typing import Any
 
 import comfy.model_management as mm
 import torch
+from comfy.hooks import HookGroup
 from comfy.model_base import BaseModel
 from comfy.model_patcher import ModelPatcher
 from comfy.patcher_extension import CallbacksMP, WrappersMP
@@ -127,7 +128,8 @@ class RemotePatcher(ModelPatcher):
         return self.model
 
     def unpatch_model(self, *args: object, **kwargs: object) -> None:
-        self.link.object_patches, self.current_hooks = {}, None
+        self.link.object_patches = {}
+        self.current_hooks: HookGroup | None = None
 
     def pre_run(self) -> None:
         super().pre_run()
@@ -168,7 +170,7 @@ class RemotePatcher(ModelPatcher):
     def inject_model(self) -> None:
         """Injections act on the network, so they are for the stock patcher that runs it unsplit."""
 
-    def patch_hooks(self, hooks: object) -> None:
+    def patch_hooks(self, hooks: HookGroup | None) -> None:
         self.current_hooks = hooks
         self.link.loras.hooks_changed()
 

@@ -77,7 +77,7 @@ class ModelLink:
         self.object_patches: dict[str, object] = {}  # on the BaseModel
         self._patcher: Callable[[], ModelPatcher | None] = lambda: None
         self._is_known = True  # every node that has held the model is stock or listed
-        self._is_checked = self._has_read_ahead = self._shows_batch = False
+        self._is_in_use = self._is_checked = self._has_read_ahead = self._shows_batch = False
         self._guard: RemovableHandle | None = None
         self._late_causes: list[Cause] = []
         self._unsplit: Unsplit | None = None
@@ -99,7 +99,8 @@ class ModelLink:
         """Take the patches of the launched `patcher`. As loading a clone does, this takes out another branch's."""
         self.finish()
         self.stock.unpatch_model(unpatch_weights=False)
-        self._patcher, self._has_read_ahead = weakref.ref(patcher), False
+        self._patcher = weakref.ref(patcher)
+        self._is_in_use, self._has_read_ahead = True, False
         self._is_known = has_known_provenance(self.stock, "MODEL")
 
     def begin(self) -> None:
@@ -118,7 +119,7 @@ class ModelLink:
         if self._guard:
             self._guard.remove()
         self._unsplit = self._guard = None
-        self._is_checked = self._shows_batch = False
+        self._is_in_use = self._is_checked = self._shows_batch = False
         self._late_causes = []
         self.loras.forget()
 
@@ -207,7 +208,9 @@ class ModelLink:
 
     @torch.compiler.disable
     def forward(self, *args: object, **kwargs: Any) -> Output:
-        """In place of the `forward` of the network's class."""
+        """In place of the `forward` of the network's class. A step cache may keep it after a sampling."""
+        if not self._is_in_use:
+            return type(self.network).forward(self.network, *args, **kwargs)
         if self.runs_split((), partial(self._room_for, args, kwargs)):
             return self._forward_split(partial(type(self.network).forward, self.network), args, kwargs)
         return type(self.network).forward(self._network_here(kwargs.get("transformer_options")), *args, **kwargs)

@@ -88,9 +88,7 @@ class Sameness:
         assert description is not None
         for key, name in description.attributes.items():
             path = key.removesuffix(name).rstrip(".")
-            is_own = path not in description.attributes and (
-                name == FORCE_FORWARD or name not in description.reach.names
-            )
+            is_own = path not in description.attributes and not self._is_read(description, key)
             if is_own and description.entries[key] != self._layers.get(key):
                 found.setdefault(path, {})[name] = description.values[key]
         return found
@@ -165,16 +163,23 @@ class Sameness:
 
     def _compared_keys(self, description: Description, keys: Mapping[str, object]) -> Iterator[str]:
         """Leaves out attributes that no stock code reads, and those in which it keeps notes between its own calls."""
-        reach, attributes = description.reach, description.attributes
 
         def counts(key: str) -> bool:
-            name = attributes.get(key)
+            name = description.attributes.get(key)
             if name is None:
                 return True
-            is_note = name in reach.stored and not callable(description.values[key])
-            return name in reach.names and name != FORCE_FORWARD and not is_note and counts(key.rpartition(".")[0])
+            is_note = name in description.reach.stored and not callable(description.values[key])
+            return self._is_read(description, key) and not is_note and counts(key.rpartition(".")[0])
 
         return (key for key in keys if key.startswith(self._within) and counts(key))
+
+    def _is_read(self, description: Description, key: str) -> bool:
+        """Stock code can find an attribute that a node has added only by getattr, or in place of one of the class's."""
+        name, owner = description.attributes[key], description.values.get(key.rpartition(".")[0])
+        is_added = self.has_asked and key not in self._layers
+        if is_added and not hasattr(owner if isinstance(owner, type) else type(owner), name):
+            return name in description.reach.quoted and name != FORCE_FORWARD
+        return name in description.reach.names and name != FORCE_FORWARD
 
     def _ask(self, what: str, *arguments: object) -> Any:
         return self._handle.call("describe", {"what": what, "arguments": list(arguments)}, is_work=False)[0]

@@ -42,6 +42,7 @@ class Found(NamedTuple):
 
 class _Names(NamedTuple):
     used: frozenset[str]  # globals, attributes, imports, and strings such as those given to getattr
+    quoted: frozenset[str]  # those strings alone
     stored: frozenset[str]  # attributes that it assigns
 
 
@@ -59,6 +60,7 @@ class Reach:
         self.modules: set[ModuleType] = set()
         self.found: dict[str, Found] = {}
         self.names = {*_CALLED_UNNAMED, *methods}
+        self.quoted: set[str] = set()
         self.stored: set[str] = set()  # outside constructors, so these hold what one call leaves for the next
         self.functions: set[FunctionType] = set()
         self.classes = {base for kind in classes for base in kind.__mro__[:-1]} | {torch.Tensor}
@@ -93,6 +95,7 @@ class Reach:
         self.functions.add(function)
         names, home = _names_in(function.__code__), home_of(function)
         self.names |= names.used
+        self.quoted |= names.quoted
         self.stored |= names.stored if function.__name__ != "__init__" else set()
         held = [value for cell in function.__closure__ or () for value in cell_contents(cell)]
         for inner in filter(None, map(_function_of, held)):
@@ -187,6 +190,7 @@ def _names_in(code: CodeType) -> _Names:
     stored = {step.argval for step in dis.get_instructions(code) if step.opname == "STORE_ATTR"}
     return _Names(
         frozenset(code.co_names).union(strings, *(each.used for each in inner)),
+        frozenset(strings).union(*(each.quoted for each in inner)),
         frozenset(stored).union(*(each.stored for each in inner)),
     )
 

@@ -19,8 +19,8 @@ from ...parallel.weights.manager import WeightManager
 from ...workers.worker.context import ModelRunner, WorkerContext
 from ...workers.worker.profile import device_name
 from ..shared import installation
-from ..shared.text_placement import may_divide
 from ..shared.ambient import Ambient, ambient_applied
+from ..shared.text_placement import may_divide
 from .runner import Describing
 
 if TYPE_CHECKING:

@@ -13,6 +13,7 @@ from splitreel.workers.caller.config import ParallelConfig
 from splitreel.workers.caller.model_handle import ModelHandle
 from splitreel.workers.worker.context import ModelRunner
 
+_settings = []
 _OF_A_STEP = {"numbers", "gather", "ulysses_in", "ulysses_out"}
 
 
@@ -67,7 +68,17 @@ class Inspector(ModelRunner):
         return max(len(runner.adapter._text._texts) for runner in runners)
 
     def torch_settings(self, ctx):
-        return torch.backends.cuda.matmul.allow_fp16_accumulation
+        """In the last split call since this was first asked."""
+        from splitreel.comfyui.worker.splitter import Splitter
+
+        def noting(*args, run=Splitter.run):
+            _settings.append(torch.backends.cuda.matmul.allow_fp16_accumulation)
+            return run(*args)
+
+        if not _settings:
+            Splitter.run = noting
+            _settings.append(None)
+        return _settings[-1]
 
     def mapped_shares(self, ctx):
         """Of the blocks of each model on this worker."""

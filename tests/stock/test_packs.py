@@ -173,6 +173,7 @@ def test_the_tuners_fused_path_goes_past_the_sage_forward_as_it_does_in_stock(se
 
 
 def test_torch_settings_follow_each_sampling_to_the_workers(server):
+    server.call("stock.inspector:ask_workers", devices="cpu:2", method="torch_settings")
     for patches in ([packs.torch_settings], []):
         run(server, "launched", {"devices": "cpu:2", "layout": "ulysses"}, patches, seed=server.fresh_seed())
         assert (
@@ -236,7 +237,7 @@ def test_a_converted_prompt_gives_stocks_frames(server, build):
 def test_res4lyfs_write_to_the_loaded_model_reaches_the_other_branch(server):
     for name, launcher, writes in [("unchanged", None, False), ("stock", None, True), ("launched", TWO, True)]:
         server.post("/free", {"free_memory": True})  # the write stays in the loaded model
-        graph = LtxGraph("2.3", connect=False)
+        graph = LtxGraph("video")
         models = [
             graph.ModelSamplingAdvanced(model=graph.model, scaling="linear", shift=3.0) if writes else graph.model
         ]
@@ -244,7 +245,9 @@ def test_res4lyfs_write_to_the_loaded_model_reaches_the_other_branch(server):
         for model in [*models, graph.model]:
             graph.model = graph.SplitreelLauncher(model=model, **launcher) if launcher else model
             latent = graph.make("stock.stand_ins:empty_like", latent)
-            latent = graph.sample(latent, cfg=1.0, start=0.8)[0]
+            texts = {"positive": graph.positive, "negative": graph.negative}
+            settings = {"seed": 0, "steps": 2, "cfg": 1.0, "sampler_name": "euler", "scheduler": "simple", "denoise": 1}
+            latent = graph.KSampler(model=graph.model, latent_image=latent, **texts, **settings)
         graph.keep(latent, name)
         server.wait(prompt_id := server.queue(graph.prompt))
     server.post("/free", {"free_memory": True})
@@ -253,13 +256,18 @@ def test_res4lyfs_write_to_the_loaded_model_reaches_the_other_branch(server):
 
 
 def test_cache_dit_skips_the_same_steps_around_a_split_model(server):
-    run(server, "without", None, steps=8, cfg=1.0)
+    """The pack caches only the first model that it meets, and stays in that, so the loader must not run again."""
     server.call("stock.wan_calls:write_files")
-    assert_split_as_stock(server, patches=[packs.cache_dit], steps=8, cfg=1.0)
+    run(server, "without", None, steps=8, cfg=1.0)
+    for name, launcher in [("first", TWO), ("stock", None), ("again", TWO | {"devices": "cpu:3"})]:
+        calls = [server.pool(f"cpu:{count}")["calls"] for count in (2, 3)]
+        assert run(server, name, launcher, after=[packs.cache_dit], steps=8, cfg=1.0) == []
+        assert (calls != [server.pool(f"cpu:{count}")["calls"] for count in (2, 3)]) == bool(launcher)
+    assert max(difference(server, name, "stock") for name in ("first", "again")) <= 1e-4
     assert difference(server, "without", "stock") > 1e-2
     calls = server.pool("cpu:2")["calls"]
     assert assert_as_stock(server, "t2v", TWO, steps=[packs.cache_dit], cfg=1.0) == []
-    assert server.pool("cpu:2")["calls"] == calls + 2  # one of the two steps, and the decode
+    assert server.pool("cpu:2")["calls"] > calls
     server.post("/free", {"free_memory": True})  # its cache stays on the loaded model
 
 

@@ -136,8 +136,8 @@ def director(graph):
         model=graph.model,
         clip=graph.make("stock.with_packs:word_clip"),
         optional_latent=latent,
-        global_prompt="a fox",
-        local_prompts="runs through the snow | sits down to sleep",
+        global_prompt="a",
+        local_prompts="is | it",
         **{
             "timeline_data": "",
             "segment_lengths": "",

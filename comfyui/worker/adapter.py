@@ -30,7 +30,7 @@ from ..shared.loaders import GGUF, Origin, load, mapping_model
 from ..shared.patch_sites import OUTSIDE_BLOCKS, PatchFailed, Site, unknown_blocks
 from ..shared.weight_patches import SentLoras
 from . import gguf_layers
-from .captured import Call, CapturedBlocks, can_capture, for_planner
+from .captured import Call, CapturedBlocks, can_capture, for_planner, has_closed_blocks
 from .kernels import ComfyKernel, linear_scratch_bytes
 from .loras import install_loras
 from .patches import Patches, blaming_patches
@@ -54,13 +54,14 @@ class ComfyAdapter(ModelAdapter[ComfyInputs, ComfyResult]):
         self.reference = Reference(network, dtypes.get, __package__ if origin["loader"] == GGUF else None)
         self._splitter = Splitter(family)
         self._text = TextProjections(family)
-        self.graphs = CapturedBlocks()
+        self.graphs, self._has_closed_blocks = CapturedBlocks(), has_closed_blocks(family)
         self._modules = dict(network.named_modules())
         self._kernels: dict[tuple[Kernels, str], tuple[ComfyKernel, Kernels]] = {}
         self._compared: set[frozenset[str]] = set()  # the known patches that have shared a block
 
     def workload(self, ctx: WorkerContext, inputs: ComfyInputs) -> Workload:
-        sites, work = _sites(inputs), for_planner(ctx, inputs, self.family.workload(inputs["arguments"]))
+        sites, work = _sites(inputs), self.family.workload(inputs["arguments"])
+        work = for_planner(ctx, inputs, work) if self._can_capture(ctx, inputs) else work
         whole, limits = unknown_blocks(sites), [site["limits"] or {} for site in sites]
         kernel = ComfyKernel(inputs["backend"], _attention_patch(sites))
         return replace(
@@ -97,8 +98,11 @@ class ComfyAdapter(ModelAdapter[ComfyInputs, ComfyResult]):
         outcome = patches.outcome if patches and mesh.is_first else None
         return ComfyResult(output=output if mesh.sequence.rank == 0 else None, outcome=outcome)
 
+    def _can_capture(self, ctx: WorkerContext, inputs: ComfyInputs) -> bool:
+        return self._has_closed_blocks and can_capture(ctx, inputs)
+
     def _call(self, ctx: WorkerContext, inputs: ComfyInputs, layout: Layout) -> Call:
-        work = self.family.workload(inputs["arguments"]) if can_capture(ctx, inputs) else None
+        work = self.family.workload(inputs["arguments"]) if self._can_capture(ctx, inputs) else None
         needed, spare = partial(self.activation_bytes, inputs, layout), partial(self._spare_bytes, ctx, inputs, layout)
         return Call.of(ctx, inputs, layout, work, needed, spare)
 

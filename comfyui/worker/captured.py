@@ -1,6 +1,6 @@
 """Replays a network's blocks as piecewise CUDA graphs, where the host would otherwise set the pace.
 
-A block that is called alike for the second time is recorded. The third call is compared with a replay, bit for bit.
+A block that is called alike for the second time is recorded. Its next step is compared with a replay, bit for bit.
 Later ones are replayed. Until then, and after any fault, the result is the block's own.
 """
 
@@ -31,6 +31,7 @@ from ...parallel.layout import Layout
 from ...parallel.planner import choose_layout
 from ...parallel.topology import Topology
 from ...workers.worker.context import WorkerContext
+from ..family import Family
 from ..shared.calls import ComfyInputs
 from ..step import Forward, Step
 from .splitter import Splitter
@@ -44,6 +45,11 @@ _MOST_SIGHTINGS = 10_000  # in case an option changes at every step
 _STEP_STATE = ("notes", "pattern")  # what blocks read of the step, beside their arguments
 _FOR_SAMPLERS = ("uuids", "cond_or_uncond", "sigmas", "sample_sigmas")  # options that no stock block reads
 _PLAIN = (type(None), bool, int, float, str, range, torch.dtype, torch.device, frozenset)
+
+
+def has_closed_blocks(family: Family) -> bool:
+    """Whether they read only arguments and kept weights. What a layer on demand gives them comes by another way."""
+    return set(family.on_demand).isdisjoint(module for block in family.all_blocks for module in block.modules())
 
 
 def can_capture(ctx: WorkerContext, inputs: ComfyInputs) -> bool:
@@ -77,8 +83,9 @@ def as_planned(work: Workload, topology: Topology, steps: int) -> Workload:
 
 
 def for_planner(ctx: WorkerContext, inputs: ComfyInputs, work: Workload) -> Workload:
+    """Of a call that can be captured."""
     sigmas = inputs["arguments"]["transformer_options"].get("sample_sigmas")
-    return as_planned(work, ctx.topology, len(sigmas) - 1) if sigmas is not None and can_capture(ctx, inputs) else work
+    return work if sigmas is None else as_planned(work, ctx.topology, len(sigmas) - 1)
 
 
 @dataclass(frozen=True)
@@ -89,6 +96,7 @@ class Call:
     key: Hashable  # all that decides what blocks launch, beside their arguments and weights
     share_saved: float
     steps_left: int = 0  # of the sampling, after this one
+    sigma: float | None = None
     working_bytes: Callable[[], int] = lambda: 0
     spare_bytes: Callable[[], int] = lambda: sys.maxsize
     note: Callable[[str], None] = logger.debug
@@ -106,12 +114,14 @@ class Call:
         """`work` is None for a call that cannot be captured."""
         options = inputs["arguments"]["transformer_options"]
         sigmas, now = options.get("sample_sigmas"), options.get("sigmas")
+        sigma = float(now.min()) if work and isinstance(now, Tensor) else None
         settings = work and repr([value for name, value in inputs.items() if name != "arguments"])
         return cls(
             ctx.device,
             (layout, work, ctx.topology, ctx.kernels, settings),
             share_saved(layout, work, ctx.topology) if work else 0.0,
-            int((sigmas[:-1] < now.min()).sum()) if work and sigmas is not None and now is not None else 0,
+            0 if sigmas is None or sigma is None else int((sigmas[:-1] < sigma).sum()),
+            sigma,
             working_bytes,
             spare_bytes,
             partial(ctx.note, "graphs"),
@@ -139,6 +149,7 @@ class _Buffer:
 class _Graph:
     recording: graphs.Recording
     weights: list[tuple[dict[str, Any], str, weakref.ref[Tensor]]]  # that it reads, and their places in the modules
+    sigma: float | None  # when it was recorded
     is_checked: bool = False
 
 
@@ -214,6 +225,8 @@ class CapturedBlocks:
             if self._is_due(call, block, key, inputs):
                 self._record(call, partial(forward, block), key, values, inputs, groups)
             return output
+        if not graph.is_checked and call.sigma is not None and call.sigma == graph.sigma:
+            return eager()  # a timestep that the recording has frozen would not show yet
         self._fill(inputs)
         if graph.is_checked:
             self._replayed += 1
@@ -275,7 +288,7 @@ class CapturedBlocks:
             return
         tables = [table for module in block.modules() for table in (module._parameters, module._buffers)]
         weights = [(table, name, weakref.ref(t)) for table in tables for name, t in table.items() if t is not None]
-        self._graphs.setdefault(block, {})[key] = _Graph(recording, weights)
+        self._graphs.setdefault(block, {})[key] = _Graph(recording, weights, call.sigma)
 
     def _give_up(self, call: Call, fault: str) -> None:
         self.fault = fault

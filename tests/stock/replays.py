@@ -3,7 +3,7 @@
 from contextlib import contextmanager
 
 import torch
-from stock import wan_calls
+from stock import h3_calls, wan_calls
 from stock.calls import make_call, run, with_lora
 
 from splitreel.comfyui.caller.model_proxy import launch_model
@@ -41,11 +41,18 @@ def at_step(call, step):
     return call | changed | {"transformer_options": call["transformer_options"] | options}
 
 
+def _model_and_calls(name, kinds):
+    if name in wan_calls.MODELS:
+        return wan_calls.load(name), [wan_calls.make_call(name)]
+    if name in h3_calls.MODELS:
+        return h3_calls.load(name), list(map(h3_calls.make_call, kinds))
+    stock = load_model(name)
+    return stock, [make_call(stock.model.diffusion_model, kind) for kind in kinds]
+
+
 def steps(name, parallel_config, kinds=(), fault=None, count=4):
     """Each step makes one call of each kind. The blocks that were replayed are counted by step and rank."""
-    config, is_wan = ParallelConfig(**parallel_config), name in wan_calls.MODELS
-    stock = wan_calls.load(name) if is_wan else load_model(name)
-    calls = [wan_calls.make_call(name)] if is_wan else [make_call(stock.model.diffusion_model, kind) for kind in kinds]
+    config, (stock, calls) = ParallelConfig(**parallel_config), _model_and_calls(name, kinds)
     with slow_host(config, fault) as host:
         launched, errors, replayed = launch_model(stock, config), [], []
         for step in range(count):

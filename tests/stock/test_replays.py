@@ -34,6 +34,21 @@ def test_wan_is_replayed_with_its_side_branch(comfy, name, count, blocks):
     assert worst(result) < 1e-4 and result["replayed"][-1] == [blocks] * count + [0] * (2 - count)
 
 
+@pytest.mark.parametrize("name", ["curves", "full"])
+def test_h3_is_replayed_unless_its_modulation_comes_from_a_table(comfy, name):
+    result = comfy.call("stock.replays:steps", name=name, parallel_config=on(2), kinds=["keyframes"] * 3, count=3)
+    assert worst(result) < 1e-4 and result["faults"] == [[None]] * 2
+    assert [min(each) > 0 for each in result["replayed"]] == [False, name == "curves", name == "curves"]
+
+
+def test_a_recording_is_compared_at_another_timestep(comfy):
+    kinds = ["guides_mask"] * 4  # as with several kinds of guidance
+    result = comfy.call(
+        "stock.replays:steps", name="2.5", parallel_config=on(2), kinds=kinds, fault="stale input", count=2
+    )
+    assert worst(result) < 1e-4 and result["replayed"] == [[0, 0], [3 * 2, 0]]
+
+
 def test_quantised_weights_are_replayed(comfy):
     result = comfy.call("stock.replays:steps", name="2.5-int8", parallel_config=on(2), kinds=["plain"])
     assert worst(result, "relative") < 0.02 and result["replayed"][-1] == [2, 2]

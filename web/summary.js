@@ -108,7 +108,7 @@ function fill(node, report) {
 function setBadge(node, report) {
   const index = node.badges.indexOf(badges.get(node));
   if (index >= 0) node.badges.splice(index, 1);
-  if (!report) return;
+  if (!report || LiteGraph.vueNodesMode) return; // Nodes 2.0 reads badges only once, so this one would go stale
   const onClick = () => (app.extensionManager.sidebarTab.activeSidebarTabId = "splitreel");
   const badge = new LGraphBadge({ text: `Splitreel: ${report.badge}`, bgColor: report.colour || PLAIN, onClick });
   badges.set(node, () => badge);

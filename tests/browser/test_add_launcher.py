@@ -143,6 +143,7 @@ def test_the_official_templates_are_found():
 
 
 @pytest.mark.parametrize("path", OFFICIAL, ids=lambda path: path.stem)
+@pytest.mark.release_except("ltxv_text", "ltx2_3_ic_lora", "ltx2_5")
 def test_an_official_template_gains_the_same_launchers_in_all_three_ways_and_nothing_else(front_end, path, tmp_path):
     front_end.open(json.loads(path.read_bytes()))
     stock, automatic = front_end.prompt(), queued_with_the_setting(front_end)
@@ -164,6 +165,7 @@ WAN_UNSPLIT = ("video_causal_forcing_i2v", "video_wan_animate2", "video_wan2_1_i
 
 
 @pytest.mark.parametrize("path", list(filter(makes_wan_video, TEMPLATES)), ids=lambda path: path.stem)
+@pytest.mark.release_except("text_to_video_wan", "14B_t2v", "5B_ti2v", "infinitetalk")
 def test_an_official_wan_template_gains_a_launcher_for_each_model(front_end, path):
     front_end.open(json.loads(path.read_bytes()))
     stock = front_end.prompt()

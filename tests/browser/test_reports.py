@@ -158,6 +158,7 @@ HOLDERS = {
 }
 
 
+@pytest.mark.release_except("Primitive", "subgraph")
 @pytest.mark.parametrize("holder", HOLDERS)
 def test_a_friends_devices_and_kernel_are_mended_wherever_they_are_held(front_end, holder):
     open_prompt(front_end, twin("LTX-Video text to video"))

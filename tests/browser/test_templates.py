@@ -81,7 +81,8 @@ def test_the_set_up_check_runs_from_the_template_browser(front_end, server):
     assert prompt == shrunk(twin(SETUP_CHECK), SETUP_CHECK)
     (save,) = nodes_of(prompt, "SaveVideo")
     (file,) = server.wait(prompt_id)[save]["images"]
-    expect(page.get_by_text("PASSED: the workers made the same video")).to_contain_text("Workers: 2 on cpu:2")
+    for words in ("PASSED: the workers made the same video", "Workers: 2 on cpu:2"):
+        expect(page.locator(".splitreel-foot")).to_contain_text(words)
     expect(page.locator(f'video[src*="{file["filename"]}"]').first).to_be_visible()
     with av.open(io.BytesIO(server.get(f"/view?{urlencode(file)}"))) as video:
         assert video.streams.video[0].frames > 1 and video.streams.audio

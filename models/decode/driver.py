@@ -151,8 +151,9 @@ def _join(arrived: Iterator[torch.Tensor], shares: Shares, into: Frames | None) 
     elif shares.count == 1:
         return first
     else:
-        down, across = first.shape[-2] // shares.cells(0).shape[0], first.shape[-1] // shares.cells(0).shape[1]
-        output = first.new_empty((*first.shape[:-2], shares.size[0] * down, shares.size[1] * across))
+        height, width = shares.owned(0, -1).shape
+        whole = shares.whole(-1).scaled(first.shape[-2] // height, first.shape[-1] // width)
+        output = first.new_empty((*first.shape[:-2], *whole.shape))
     for index in range(shares.count):
         share = next(arrived) if index else first
         if share.numel():

@@ -16,7 +16,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import nn
@@ -29,6 +29,9 @@ from .shares import Box, Shares
 # What a rank may say in a roll call. One that is about to exchange gives the number of frames times channels.
 _DONE, _IDLE, _OUT_OF_MEMORY = -1, -2, -3
 
+# What moves: halos, the whole picture, or the positions that change their owner as a level begins.
+Kind = Literal["border", "gather", "handover"]
+
 
 class DoesNotFit(RuntimeError):
     """A worker ran out of memory in a decode. The pool and its weights are unharmed."""
@@ -40,13 +43,14 @@ class Step(NamedTuple):
     level: int
     depth: int  # values at each position: frames times channels
     dtype: torch.dtype
-    is_gather: bool = False  # of the whole picture, and not only of halos
+    kind: Kind
 
 
 class _Routes(NamedTuple):
     held: Box
     wanted: dict[int, Box]  # by peer
     offered: dict[int, Box]
+    is_needed: bool  # by any rank
 
 
 class HaloExchange:
@@ -57,7 +61,7 @@ class HaloExchange:
         self._layers, self._shares = layers, shares
         self._rank = group.rank
         self._exchanging = False
-        self._routes: dict[tuple[int, bool], _Routes] = {}
+        self._routes: dict[tuple[int, Kind], _Routes] = {}
         self._ahead: deque[Step] = deque()  # what is left of the script
         self.steps: list[Step] = []  # so far
 
@@ -98,7 +102,7 @@ class HaloExchange:
             whole = torch.empty(tuple(shape), dtype=dtype, device=group.device)
             places = {rank: shares.owned_part(rank, whole) for rank in range(shares.count)}
             sends = {} if share is None else dict.fromkeys(range(group.size), share.contiguous())
-            self._fill(places, sends, Step(0, 0, dtype, is_gather=True))
+            self._fill(places, sends, Step(0, 0, dtype, "gather"))
         return whole
 
     @contextmanager
@@ -115,14 +119,16 @@ class HaloExchange:
 
     def _widen(self, level: int, module: nn.Module, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
         volume, shares, dims = arguments[0], self._shares, self._layers.dims
-        (held, wanted, offered), shape = self._routes_of(level, is_gather=True), list(volume.shape)
+        (held, wanted, offered, _), shape = self._routes_of(level, "gather"), list(volume.shape)
         self._check(module, volume, held)
         shape[dims[0]], shape[dims[1]] = shares.whole(level).shape
         whole, owned = volume.new_empty(shape), shares.owned(self._rank, level)
         own = owned.cut(volume, held, dims).contiguous()
         owned.cut(whole, None, dims).copy_(own)
         places = {peer: box.cut(whole, None, dims) for peer, box in wanted.items()}
-        self._fill(places, dict.fromkeys(offered, own), Step(level, volume.numel() // held.area, volume.dtype, True))
+        self._fill(
+            places, dict.fromkeys(offered, own), Step(level, volume.numel() // held.area, volume.dtype, "gather")
+        )
         return whole, *arguments[1:]
 
     def _narrow(self, level: int, _module: nn.Module, _arguments: Any, whole: torch.Tensor) -> torch.Tensor:
@@ -130,38 +136,54 @@ class HaloExchange:
 
     def _refresh(self, level: int, module: nn.Module, arguments: tuple[Any, ...]) -> None:
         volume, dims = arguments[0], self._layers.dims
-        held, wanted, offered = self._routes_of(level, is_gather=False)
+        held, wanted, offered, _ = self._routes_of(level, "border")
         self._check(module, volume, held)
         places = {peer: box.cut(volume, held, dims) for peer, box in wanted.items()}
         sends = {peer: box.cut(volume, held, dims).contiguous() for peer, box in offered.items()}
-        self._fill(places, sends, Step(level, volume.numel() // held.area, volume.dtype))
+        self._fill(places, sends, Step(level, volume.numel() // held.area, volume.dtype, "border"))
 
-    def _routes_of(self, level: int, is_gather: bool) -> _Routes:
+    def _routes_of(self, level: int, kind: Kind) -> _Routes:
         """A halo may be wider than a neighbour's share, and has corners, so any rank may own a part of it."""
-        if (level, is_gather) not in self._routes:
-            shares, rank = self._shares, self._rank
-            needs = [shares.whole(level) if is_gather else shares.held(each, level) for each in range(shares.count)]
-            peers = [each for each in range(shares.count) if each != rank]
-            wanted = {peer: box for peer in peers if (box := needs[rank] & shares.owned(peer, level)).area}
-            offered = {peer: box for peer in peers if (box := needs[peer] & shares.owned(rank, level)).area}
-            self._routes[level, is_gather] = _Routes(shares.held(rank, level), wanted, offered)
-        return self._routes[level, is_gather]
+        if (level, kind) not in self._routes:
+            shares, rank, ranks = self._shares, self._rank, range(self._shares.count)
+            owned = [shares.owned(each, level) for each in ranks]
+            has, needs = (
+                owned,
+                [shares.held(each, level) if kind == "border" else shares.whole(level) for each in ranks],
+            )
+            if kind == "handover":
+                has, needs = [self._rescaled(shares.owned(each, level - 1), level) for each in ranks], owned
+            peers = [each for each in ranks if each != rank]
+            wanted = {peer: box for peer in peers if (box := needs[rank] & has[peer]).area}
+            offered = {peer: box for peer in peers if (box := needs[peer] & has[rank]).area}
+            self._routes[level, kind] = _Routes(shares.held(rank, level), wanted, offered, has != needs)
+        return self._routes[level, kind]
+
+    def _rescaled(self, box: Box, level: int) -> Box:
+        """A box of the level before."""
+        before, after = (self._shares.levels[index].scale for index in (level - 1, level))
+        return box.scaled(after[0] / before[0], after[1] / before[1])
 
     def _refit(self, level: int, module: nn.Module, _arguments: Any, volume: torch.Tensor | None) -> Any:
-        """A resampler scales the halo with the share. Give it the width that the next level needs."""
+        """A resampler scales the halo with the share. Make of them the share and the halo of the next level."""
         if volume is None:  # a decoder that streams through time may have no frame ready yet
             return None
-        before, after = (self._shares.levels[index].scale for index in (level - 1, level))
-        has = self._shares.held(self._rank, level - 1).scaled(after[0] / before[0], after[1] / before[1])
-        needs, dims = self._shares.held(self._rank, level), self._layers.dims
+        has, dims = self._rescaled(self._shares.held(self._rank, level - 1), level), self._layers.dims
+        needs, wanted, offered, is_needed = self._routes_of(level, "handover")
         self._check(module, volume, has)
         if has & needs == needs:
-            return needs.cut(volume, has, dims)
-        shape = list(volume.shape)
-        shape[dims[0]], shape[dims[1]] = needs.shape
-        wider = volume.new_zeros(shape)
-        (has & needs).cut(wider, needs, dims).copy_((has & needs).cut(volume, has, dims))
-        return wider
+            fitted = needs.cut(volume, has, dims)
+        else:
+            shape = list(volume.shape)
+            shape[dims[0]], shape[dims[1]] = needs.shape
+            fitted = volume.new_zeros(shape)
+            if (kept := has & needs).area:
+                kept.cut(fitted, needs, dims).copy_(kept.cut(volume, has, dims))
+        if is_needed:
+            places = {peer: box.cut(fitted, needs, dims) for peer, box in wanted.items()}
+            sends = {peer: box.cut(volume, has, dims).contiguous() for peer, box in offered.items()}
+            self._fill(places, sends, Step(level, volume.numel() // has.area, volume.dtype, "handover"))
+        return fitted
 
     def _fill(self, places: dict[int, torch.Tensor], sends: dict[int, torch.Tensor], step: Step) -> None:
         # Allocate first: from the checkpoint on, this rank has promised to take part.
@@ -172,7 +194,7 @@ class HaloExchange:
         else:
             self._ahead.clear()
             self._roll_call(step.depth)
-        self._group.exchange(sends, recvs, "decode_gather" if step.is_gather else "decode_border").wait()
+        self._group.exchange(sends, recvs, f"decode_{step.kind}").wait()
         self._exchanging = False
         self.steps.append(step)
         for peer, place in places.items():
@@ -182,7 +204,7 @@ class HaloExchange:
         """Make the script's remaining exchanges, with zeros."""
         while self._ahead:
             step = self._ahead[0]
-            _, wanted, offered = self._routes_of(step.level, step.is_gather)
+            _, wanted, offered, _ = self._routes_of(step.level, step.kind)
             zeros = partial(torch.zeros, step.depth, dtype=step.dtype, device=self._group.device)
             places, sends = (
                 {peer: zeros().repeat(box.area) for peer, box in each.items()} for each in (wanted, offered)

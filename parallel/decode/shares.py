@@ -87,28 +87,30 @@ class Shares:
         return Box(range(self.size[0]), range(self.size[1])).scaled(*self.levels[level].scale)
 
     def owned(self, rank: int, level: int) -> Box:
-        return self.cells(rank).scaled(*self.levels[level].scale)
-
-    def cells(self, rank: int) -> Box:
-        """What `rank` owns of the latent."""
         row, col = divmod(rank, self.grid[1])
-        rows, cols = self._cuts
-        return Box(rows[row], cols[col])
+        (down, across), cut_at = self.levels[level].scale, min(self.levels[level].scale, self.levels[-1].scale)
+        rows, cols = self._cuts[cut_at]
+        return Box(rows[row], cols[col]).scaled(down // cut_at[0], across // cut_at[1])
 
     @cached_property
-    def _cuts(self) -> tuple[list[range], list[range]]:
+    def _cuts(self) -> dict[tuple[int, int], tuple[list[range], list[range]]]:
+        """By scale. A decoder's finer levels divide more evenly; an encoder's must keep whole latent cells together."""
         speeds, across = self.speeds or (1.0,) * self.count, self.grid[1]
         by_row = [sum(speeds[first : first + across]) for first in range(0, self.count, across)]
         by_col = [sum(speeds[col::across]) for col in range(across)]
-        return self._cut(0, by_row), self._cut(1, by_col)
+        rows, cols = self._lengths(0, by_row), self._lengths(1, by_col)
+        return {
+            scale: (split_by_speed(self.size[0] * scale[0], rows, 1), split_by_speed(self.size[1] * scale[1], cols, 1))
+            for scale in (level.scale for level in self.levels)
+        }
 
-    def _cut(self, axis: int, speeds: list[float]) -> list[range]:
-        """Each share also computes a halo, which takes a slow worker longer."""
+    def _lengths(self, axis: int, speeds: list[float]) -> list[float]:
+        """In latent cells. Each share also computes a halo, which takes a slow worker longer."""
         work = {level: level.flops * math.prod(level.scale) for level in self.levels}
         in_halo = sum(part * (level.window[axis] // 2) / level.scale[axis] for level, part in work.items())
-        halo = in_halo / (sum(work.values()) or 1)  # in latent cells
+        halo = in_halo / (sum(work.values()) or 1)
         per_speed = (self.size[axis] + halo * len(speeds)) / sum(speeds)
-        return split_by_speed(self.size[axis], [max(speed * per_speed - halo, 0.1) for speed in speeds], least=1)
+        return [max(speed * per_speed - halo, 0.1) for speed in speeds]
 
     def held(self, rank: int, level: int) -> Box:
         """The owned box and its halo: every position that a window of this level reaches from inside it."""
@@ -118,23 +120,21 @@ class Shares:
 
     def held_part(self, rank: int, tensor: torch.Tensor) -> torch.Tensor:
         """What `rank` holds of a tensor [..., H, W] that spans the volume at the scale of a level, or finer."""
-        down, across = self._scale(tensor)
+        down, across = tensor.shape[-2] // self.size[0], tensor.shape[-1] // self.size[1]
         scales = [(level.scale, index) for index, level in enumerate(self.levels)]
         scale, index = max(each for each in scales if each[0][0] <= down and each[0][1] <= across)
         return self.held(rank, index).scaled(down // scale[0], across // scale[1]).cut(tensor)
 
     def owned_part(self, rank: int, tensor: torch.Tensor) -> torch.Tensor:
-        """Like `held_part`, without the halo."""
-        return self.cells(rank).scaled(*self._scale(tensor)).cut(tensor)
+        """What `rank` owns of a whole output [..., H, W]."""
+        height, width = self.whole(-1).shape
+        return self.owned(rank, -1).scaled(tensor.shape[-2] // height, tensor.shape[-1] // width).cut(tensor)
 
     def without_border(self, rank: int, output: torch.Tensor) -> torch.Tensor:
         """The owned part of what `rank` decoded, [..., H, W]: its last level, perhaps unfolded into pixels."""
         held = self.held(rank, -1)
         patch = output.shape[-2] // len(held.rows), output.shape[-1] // len(held.cols)
         return self.owned(rank, -1).scaled(*patch).cut(output, held.scaled(*patch))
-
-    def _scale(self, tensor: torch.Tensor) -> tuple[int, int]:
-        return tensor.shape[-2] // self.size[0], tensor.shape[-1] // self.size[1]
 
 
 def _reach(span: range, window: int, length: int, block: int) -> range:

@@ -51,7 +51,12 @@ def test_a_worker_at_half_speed_gets_a_third_of_the_tiles_or_of_the_picture(deco
 
 def test_a_slow_workers_share_allows_for_its_halo():
     """With a halo of one cell, 14 + 6 columns end after 15, and 13 + 7 after 15.4."""
-    assert Shares([Level(window=(3, 3), flops=1)], (1, 20), (1, 2), (1, 0.52)).cells(1).shape == (1, 6)
+    assert Shares([Level(window=(3, 3), flops=1)], (1, 20), (1, 2), (1, 0.52)).owned(1, 0).shape == (1, 6)
+
+
+def test_an_odd_latent_is_divided_evenly_from_the_second_level_on():
+    shares = Shares([Level(), Level((2, 2))], (5, 11), (1, 2))
+    assert [shares.owned(rank, level).shape[1] for level in (0, 1) for rank in (0, 1)] == [6, 5, 11, 11]
 
 
 def test_a_small_picture_stays_on_one_worker(decoder):

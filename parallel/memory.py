@@ -34,12 +34,14 @@ def free_bytes(device: torch.device) -> int:
     """What this process could still allocate on `device`, beside what other processes hold."""
     if device.type != "cuda":
         return int(psutil.virtual_memory().available)
+    from .graphs import pooled_bytes  # which imports this module
+
     free = torch.cuda.mem_get_info(device)[0]
     if sys.platform == "win32":  # there, CUDA's figure leaves out other processes
         on_card = nvml.free_bytes(str(torch.cuda.get_device_properties(device).uuid))
         free = free if on_card is None else min(free, on_card)
     cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    return free + cached
+    return free + cached - pooled_bytes()
 
 
 def reserve_bytes(device: torch.device) -> int:

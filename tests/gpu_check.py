@@ -60,6 +60,12 @@ PARTS = {
         seconds=3600,
     ),
     "stock": Part("ComfyUI's sampler and VAEs", ("ComfyUI",), ("stock/test_gpu.py",), "gpu"),
+    "graphs": Part(
+        "CUDA graphs beside stock, and one rank's share of a step for 2, 4 and 8 ranks",
+        ("ComfyUI",),
+        ("stock/test_step_share.py",),
+        "gpu",
+    ),
     "bfloat16": Part("the released LTX-2.5 in bfloat16", ("ComfyUI", "tqdm"), benchmark="bfloat16"),
     "pipelines": Part(
         "LTX pipelines and their decoders",

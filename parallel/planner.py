@@ -145,7 +145,7 @@ def _sharings(layout: Layout, topology: Topology, rooms: Sequence[float]) -> Ite
 def _balanced(layout: Layout, seconds: Seconds) -> Layout:
     """Shift shares while that helps. What every rank repeats, the link and fetched weights all move the best cut."""
     for _ in range(8):
-        parts = {rank: float(layout.shares[rank]) for rank in layout.ranks}
+        parts = {rank: float(layout.shares[rank] if layout.shares else 1) for rank in layout.ranks}
         moves = [_on(layout, parts | {rank: parts[rank] * step}) for rank in parts for step in _SHARE_STEPS]
         if not seconds(best := min(moves, key=seconds)) < seconds(layout) * 0.998:
             break

@@ -77,6 +77,11 @@ def test_a_worker_with_little_memory_gets_a_share_that_fits():
     assert choice.layout.workers == 2 and fetch_seconds(choice.layout) == 0
 
 
+def test_shares_that_start_by_memory_may_end_up_even():
+    layouts = [choose_layout("auto", LONG, FAST, rooms=[room, 100 - room]).layout for room in range(53, 70)]
+    assert all(layout.workers == 2 and layout.is_even for layout in layouts)
+
+
 def test_a_link_that_hides_nothing_and_slow_launches_both_count():
     slow_link = replace(FAST, bandwidth=3e6)
     assert auto(LONG, slow_link).workers == 2 and auto(LONG, replace(slow_link, overlaps=False)).workers == 1

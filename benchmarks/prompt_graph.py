@@ -19,7 +19,7 @@ class Graph:
 
     def __init__(self, number: int, devices: str | None, is_small: bool) -> None:
         """Each round's `number` gives another text, image and seed. `devices` is None for stock ComfyUI."""
-        self.number, self.is_small, self._devices = number, is_small, devices
+        self.number, self.is_small, self.devices = number, is_small, devices
         self.prompt: dict[str, Any] = {}
         self.stages: dict[str, str] = {}  # by node id
         self.stage = ""
@@ -34,9 +34,9 @@ class Graph:
 
     def launched(self, **inputs: Link) -> list[Link]:
         """Any of `model`, `vae` and `clip`: behind a launcher, or for stock ComfyUI as they are."""
-        if self._devices is None:
+        if self.devices is None:
             return list(inputs.values())
-        launcher = self.SplitreelLauncher(devices=self._devices, **inputs)
+        launcher = self.SplitreelLauncher(devices=self.devices, **inputs)
         return [output(launcher, ("model", "vae", "clip").index(name)) for name in inputs]
 
     def text(self, tokens: int) -> str:

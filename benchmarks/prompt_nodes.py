@@ -1,8 +1,10 @@
-"""The nodes that a whole prompt on scale models needs. Servers load this file alone, so it imports none of ours."""
+"""The nodes that a whole prompt on scale models needs. Servers load this file by itself, outside the package."""
 
 from __future__ import annotations
 
+import importlib.util
 import json
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +37,27 @@ class BenchLoadClip:
         return (clip,)
 
 
+class BenchLoadSizedVAE:
+    """Load VAE, for a file of `h3_vae_files`. Workers on `devices`, if any, must learn to read its sizes too."""
+
+    RETURN_TYPES, FUNCTION = ("VAE",), "run"
+
+    @classmethod
+    def INPUT_TYPES(cls) -> dict[str, Any]:
+        return {"required": {"vae_name": (folder_paths.get_filename_list("vae"),), "devices": ("STRING",)}}
+
+    def run(self, vae_name: str, devices: str) -> Any:
+        pack = Path(__file__).resolve().parents[1]
+        name = str(pack).replace(".", "_x_")  # as ComfyUI names it
+        if name not in sys.modules:  # the stock server gets the package, but none of its nodes or hooks
+            spec = importlib.util.spec_from_file_location(name, pack / "__init__.py")
+            assert spec is not None and spec.loader is not None
+            spec.loader.exec_module(sys.modules.setdefault(name, importlib.util.module_from_spec(spec)))
+        files = importlib.import_module(f"{name}.benchmarks.h3_vae_files")
+        files.fit(*[files.ParallelConfig(devices)] if devices else [])
+        return sys.modules["nodes"].VAELoader().load_vae(vae_name)
+
+
 class BenchBareConditioning:
     """Drops all but the tensor, and so any request that the model pad it to the released length."""
 
@@ -64,4 +87,6 @@ class BenchResult:
         return ()
 
 
-NODE_CLASS_MAPPINGS = {node.__name__: node for node in (BenchLoadClip, BenchBareConditioning, BenchResult)}
+NODE_CLASS_MAPPINGS = {
+    node.__name__: node for node in (BenchLoadClip, BenchLoadSizedVAE, BenchBareConditioning, BenchResult)
+}

@@ -23,7 +23,7 @@ from .harness import Contender, Row, Settings, race
 from .prompt_graph import Graph
 from .prompt_server import Server, serving
 
-FAMILIES = {"LTX": "prompt_ltx", "Wan": "prompt_wan"}
+FAMILIES = {"LTX": "prompt_ltx", "Wan": "prompt_wan", "H3": "prompt_h3"}
 _TINY_SCALE = 32
 
 

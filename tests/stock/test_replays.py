@@ -76,3 +76,14 @@ def test_graphs_go_when_a_lora_comes_and_before_any_weight_does(comfy):
     result = comfy.call("stock.replays:with_moving_weights", parallel_config=on(2))
     assert worst(result) < 1e-4 and result["replayed"] == [0, 0, 0, 2] * 3
     assert all(of_all > 0 == of_weights for ((of_all, of_weights),) in result["freed"])
+
+
+@pytest.mark.parametrize(("layout", "rank"), [("ulysses=2", 0), ("ulysses=8", 7)])
+def test_a_warm_step_at_released_size_launches_little_and_adds_no_wait_for_the_device(comfy, layout, rank):
+    stock = comfy.call("stock.warm_step:counts", layout="", rank=0)
+    eager, replayed = (comfy.call("stock.warm_step:counts", layout=layout, rank=rank, with_graphs=g) for g in (0, 1))
+    assert 100 < stock["block"]["launches"] < eager["block"]["launches"] <= stock["block"]["launches"] + 40
+    assert replayed["block"] == {"launches": 8} and not replayed["fault"]  # four graphs; video and audio, in and out
+    for split in (eager, replayed):
+        assert "syncs" not in split["block"] and split["outside"].get("syncs", 0) <= stock["outside"].get("syncs", 0)
+        assert split["exchanges"] == 2 * 3 + 1

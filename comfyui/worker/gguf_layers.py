@@ -18,7 +18,7 @@ from torch import nn
 
 from ...workers.worker.context import WorkerContext
 from ..shared import pickling
-from ..shared.gguf_files import SentDequantiser, map_file
+from ..shared.gguf_files import SentDequantiser, Stored, map_file
 from ..shared.loaders import Origin
 
 _CPU = torch.device("cpu")
@@ -133,4 +133,12 @@ def load(ctx: WorkerContext, origin: Origin, dtypes: dict[str, torch.dtype]) -> 
             raise ValueError(
                 f"The GGUF file has quantised {path or 'a table'}, which its layer cannot read. Use another file."
             )
+    for name, buffer in base.diffusion_model.named_buffers():
+        if name in stored:
+            buffer.copy_(_plain_values(stored[name]).view(buffer.shape))
     return comfy.model_patcher.ModelPatcher(base, ctx.device, _CPU)
+
+
+def _plain_values(stored: Stored) -> torch.Tensor:
+    """Of a buffer, which no layer dequantises. A table in bfloat16 is stored as bytes."""
+    return stored.data if stored.quantisation is None else stored.data.view(torch.bfloat16)

@@ -19,7 +19,8 @@ class Limits(TypedDict, total=False):
     whole_batch: bool  # it tells guidance branches apart by their place in the batch
     fused_flag: str  # this attribute of the patch's object is turned off, as its fused path would bypass the exchange
     mask_option: str  # this option holds mask(queries, keys, ...), of which a rank needs the rows of its own tokens
-    kernel: str  # it replaces a whole attention layer only to call this global: kernel([q, k, v], dtype)
+    # It replaces a whole attention layer only to call this global, kernel([q, k, v], dtype). If "", to save memory.
+    kernel: str
 
 
 @dataclass(frozen=True)

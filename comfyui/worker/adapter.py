@@ -231,7 +231,7 @@ def _has_block_patch(sites: list[Site]) -> bool:
 
 def _attention_patch(sites: list[Site]) -> str | None:
     """The name of the patch that chooses self-attention's kernel, if one does."""
-    choosing = (site for site in sites if site["place"] == "attention" or "kernel" in (site["limits"] or {}))
+    choosing = (site for site in sites if site["place"] == "attention" or (site["limits"] or {}).get("kernel"))
     return next((site["active"][0].rpartition(".")[2] for site in choosing), None)
 
 

@@ -123,7 +123,8 @@ class Patches:
             if "fused_flag" in limits:
                 setattr(closure_of(function)["self"], limits["fused_flag"], False)
             if "kernel" in limits and function:
-                self.attention = partial(_attend_with, function.__globals__[limits["kernel"]])
+                if limits["kernel"]:
+                    self.attention = partial(_attend_with, function.__globals__[limits["kernel"]])
                 self.kernel_forwards[self._modules[site["path"].removesuffix(".forward")]] = code
                 continue
             if site["place"] == "attention" and self.attention is None:

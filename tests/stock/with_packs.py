@@ -69,8 +69,9 @@ def exact_kernel(qkv, dtype):
     return torch.nn.functional.scaled_dot_product_attention(blunted, k, v).transpose(1, 2).contiguous().to(dtype)
 
 
-def sageattn(q, k, v, **_):
-    return exact_kernel([tensor.float() for tensor in (q, k, v)], torch.float32)
+def sageattn(q, k, v, tensor_layout="HND", **_):
+    tokens = tensor_layout.index("N") + 1
+    return exact_kernel([tensor.float().movedim(tokens, 1) for tensor in (q, k, v)], torch.float32).movedim(1, tokens)
 
 
 def replace_sage_kernels():

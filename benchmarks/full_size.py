@@ -1,4 +1,4 @@
-"""A text-to-video call of the released LTX-2.5 with one block, on the meta device, in ComfyUI's code or diffusers'."""
+"""A text-to-video call of a released model with one block, on the meta device: LTX-2.5 unless it is named."""
 
 from __future__ import annotations
 
@@ -69,6 +69,26 @@ def in_comfyui(size: str) -> Subject:
     return Subject(
         model.blocks[0], costs, run, lambda: partial(run_captured, CapturedBlocks()), share_saved, as_planned
     )
+
+
+def h3_in_comfyui() -> Subject:
+    from comfy.ldm.modules.attention import attention_pytorch
+
+    from ..comfyui.families.h3.transformer import H3
+    from ..comfyui.worker.splitter import Splitter
+    from . import h3_files
+
+    model = H3(h3_files.empty_transformer(torch.bfloat16, "meta", num_layers=1, **h3_files.CURVES))
+    splitter, arguments = Splitter(model), model.for_sending(h3_files.released_call("meta"))
+    fused = {"optimized_attention_override": lambda _, *args, **kwargs: attention_pytorch(*args, **kwargs)}
+
+    def run(mesh: Mesh) -> object:
+        inputs = arguments | {"transformer_options": dict(fused)}
+        is_split = mesh.layout.workers > 1
+        return splitter.run(inputs, mesh, Kernels("torch", check=False)) if is_split else model.forward(inputs)
+
+    work = replace(model.workload(arguments), blocks=h3_files.BLOCKS)
+    return Subject(model.blocks[0], CallCosts(work, partial(model.activation_bytes, arguments)), run)
 
 
 def in_diffusers(size: str) -> Subject:

@@ -35,18 +35,11 @@ _AUDIO_SIZES = {"encoder_dim": 4, "latent_dim": 256, "decoder_dim": 128}
 _TEXT_TOKENS = 512
 
 
-def scale_model(scale: int) -> dict[str, int]:
-    """The templates' kind of checkpoint, with its widths divided by `scale`."""
-    scale = min(scale, 16)
-    widths = {"hidden_size": 5376, "ffn_hidden_size": 14336, "text_dim": 5120, "attention_head_dim": 128}
-    sizes = {name: width // scale for name, width in widths.items()}
-    return sizes | CURVES | {"num_attention_heads": 56, "rope_inv_freq_len": 16 // scale}
-
-
 def empty_transformer(dtype: torch.dtype = torch.float32, device: Any = "cpu", **sizes: Any) -> Any:
     """Of the released size, but for `sizes`."""
-    network = MiniMaxH3Model(**sizes, dtype=dtype, device=device, operations=comfy.ops.disable_weight_init)
-    return network.to(device).requires_grad_(False)
+    with torch.device(device):  # for its buffers
+        network = MiniMaxH3Model(**sizes, dtype=dtype, device=device, operations=comfy.ops.disable_weight_init)
+    return network.requires_grad_(False)
 
 
 def write_transformer(path: Path, **changes: Any) -> None:

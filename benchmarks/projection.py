@@ -18,7 +18,7 @@ from ..parallel.layout import Layout, Mesh
 from ..parallel.memory import GPU_RESERVE_BYTES
 from ..parallel.weights.budget import Budget
 from . import full_size
-from .full_size import BLOCKS, SIZES, Subject
+from .full_size import SIZES, Subject
 from .harness import Settings
 from .machines import MACHINES, Machine
 from .replay import Player, replay
@@ -47,10 +47,12 @@ def run(settings: Settings) -> list[Projection]:
     """With ComfyUI's model where there is one, and otherwise with diffusers'."""
     if found := installation.find_installation():
         installation.start(found.root, torch.device("cpu"), {})
+    ltx = full_size.in_comfyui if found else full_size.in_diffusers
+    subjects = {f"LTX-2.5 in int8 at {size}": ltx(size) for size in SIZES}
+    if found:
+        subjects["MiniMax H3 in int8 at 480p"] = full_size.h3_in_comfyui()
     rows = []
-    for size in SIZES:
-        model = f"LTX-2.5 in int8 at {size}"
-        subject = full_size.in_comfyui(size) if installation else full_size.in_diffusers(size)
+    for model, subject in subjects.items():
         tape_of = functools.cache(functools.partial(record, subject))
         for name, machine in MACHINES.items():
             if settings.wants(f"{model}, {name}"):
@@ -86,7 +88,8 @@ def as_text(rows: Sequence[Projection]) -> str:
 
 def _project(model: str, name: str, machine: Machine, subject: Subject, tape_of: Callable[..., Tape]) -> Projection:
     size, block_bytes = len(machine.cards), sum(weight.numel() for weight in subject.block.parameters())
-    blocks = BLOCKS * block_bytes
+    depth = subject.costs.work.blocks
+    blocks = depth * block_bytes
     rooms = [machine.capacity(rank) - GPU_RESERVE_BYTES for rank in range(size)]
 
     def seconds(layout: Layout, with_graphs: bool = False) -> float:
@@ -99,21 +102,22 @@ def _project(model: str, name: str, machine: Machine, subject: Subject, tape_of:
                 return math.inf
             if with_graphs and missing > 0:
                 return seconds(layout)
-            players.append(Player(rank, tape_of(*taped, with_graphs), max(missing, 0) / BLOCKS))
-        return replay(machine, players, BLOCKS - with_graphs)
+            players.append(Player(rank, tape_of(*taped, with_graphs), max(missing, 0) / depth))
+        return replay(machine, players, depth - with_graphs)
 
     def warm_seconds(layout: Layout) -> float:
         return seconds(layout, subject.share_saved(layout, subject.costs.work, machine.topology) > 0)
 
     whole, least = _OUTSIDE_BLOCKS_BYTES + blocks, _OUTSIDE_BLOCKS_BYTES + 2 * block_bytes
-    budgets = [Budget(room, whole, least, blocks, blocks, blocks, BLOCKS) for room in rooms]
+    budgets = [Budget(room, whole, least, blocks, blocks, blocks, depth) for room in rooms]
     costs = replace(subject.costs, work=subject.as_planned(subject.costs.work, machine.topology, _STEPS))
     choice = plan_call(costs, budgets, machine.topology, "auto", "auto").choice
-    auto, times = choice.layout, {layout: warm_seconds(layout) for layout in (*_layouts(machine), choice.layout)}
+    tried = [layout for layout in _layouts(machine) if costs.work.can_relay or not layout.relay]
+    auto, times = choice.layout, {layout: warm_seconds(layout) for layout in (*tried, choice.layout)}
     best = min(times, key=times.__getitem__)
     alone = min(seconds(layout) for layout in times if layout.workers == 1)
     events = tape_of(replace(auto, shares=()) if auto.is_even else auto, 0, False).sections[1]
-    sent = BLOCKS * sum(event.sent for event in events if isinstance(event, Exchange))
+    sent = depth * sum(event.sent for event in events if isinstance(event, Exchange))
     figures = times[auto], choice.seconds, times[best]
     return Projection(model, name, size, alone / times[auto], sent, str(auto), *figures, str(best))
 

@@ -20,7 +20,7 @@ def rows():
 @pytest.mark.comfyui
 @pytest.mark.release
 def test_auto_is_never_slower_than_one_card_and_is_near_the_best_layout(rows):
-    assert len(rows) == 3 * len(MACHINES) and projection.as_text(rows).startswith("PROJECTION")
+    assert len(rows) == 4 * len(MACHINES) and projection.as_text(rows).startswith("PROJECTION")
     assert [row for row in rows if not 0.97 <= row.speedup <= row.gpus * 1.5] == []  # more cards also hold more weights
     assert [row for row in rows if row.seconds > 1.1 * row.best_seconds] == []
 

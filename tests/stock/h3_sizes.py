@@ -6,8 +6,9 @@ from pathlib import Path
 
 import folder_paths
 import torch
-from stock import released
+from stock import full_size, released
 from stock.activations import AS_ON_A_GPU, META
+from torch.utils.flop_counter import FlopCounterMode
 
 from splitreel.benchmarks import h3_files
 from splitreel.benchmarks.allocator import CountingAllocator
@@ -16,9 +17,13 @@ from splitreel.benchmarks.synthetic import write_checkpoint
 from splitreel.comfyui.families.h3.transformer import H3
 from splitreel.comfyui.worker.splitter import Splitter
 from splitreel.parallel.attention.chooser import Kernels
+from splitreel.parallel.estimate import estimate
 from splitreel.parallel.group import Group
 from splitreel.parallel.layout import Layout, Mesh
+from splitreel.parallel.packet import map_leaves
+from splitreel.parallel.topology import Topology
 from support.lagging_link import LaggingLink
+from support.without_driver import WithoutDriver
 
 
 def released_model(device, **changes):
@@ -36,6 +41,31 @@ def count(layout):
         else:
             Splitter(model).run(call, mesh, Kernels("torch", check=False))
     return allocator.peak, model.activation_bytes(call, layout.for_rank(0))
+
+
+def dry_run(layout, rank, blocks):
+    """One rank's share of the templates' job, on fake CUDA tensors."""
+    layout = Layout.parse(layout) if layout else Layout()
+    call = h3_files.released_call("cpu")
+
+    def fake(leaf):
+        return torch.empty(leaf.shape, dtype=leaf.dtype, device=full_size.CUDA) if torch.is_tensor(leaf) else leaf
+
+    with full_size.fake_rank(rank, layout.workers) as group, WithoutDriver():
+        model = released_model(group.device, num_layers=blocks)
+        call = map_leaves(model.for_sending(call), fake)
+        call |= {"timestep": torch.tensor([500.0]), "transformer_options": dict(AS_ON_A_GPU)}  # one that has a value
+        with FlopCounterMode(display=False) as counter:
+            video, audio = Splitter(model).run(call, Mesh.of(group, layout), Kernels("torch", check=False))
+        topology = Topology(1.0, 1.0, 0.0, ("",) * layout.workers)
+        return {
+            "parameters": sum(weight.numel() for weight in model.network.parameters()),
+            "output": [list(video.shape), list(audio.shape), video.device.type],
+            "collectives": group.traffic.collectives,
+            "bytes": group.traffic.bytes_sent,
+            "planned_bytes": estimate(layout, model.workload(call), topology).bytes_sent,
+            "flops": counter.get_total_flops(),
+        }
 
 
 @functools.cache

@@ -71,3 +71,21 @@ def test_the_released_int8_file_runs_within_the_memory_of_every_profile(comfy, p
     for step in reports:
         assert 19e9 < step["whole"] < 20e9 and step["peak"] <= step["capacity"]
         assert step["moved"] <= max(step["whole"] - step["held"], 0)
+    layout = reports[0]["layout"].replace("single", "")
+    assert comfy.call("stock.h3_sizes:dry_run", layout=layout, rank=0, blocks=2)["output"][-1] == "cuda"
+
+
+@pytest.mark.parametrize(("layout", "rank"), [("ulysses=2 chunks=4 shares=70:30", 1), ("ring=2 ulysses=4", 0)])
+@pytest.mark.release
+def test_the_released_size_runs_on_fake_cuda_tensors(comfy, layout, rank):
+    run = comfy.call("stock.h3_sizes:dry_run", layout=layout, rank=rank, blocks=50)
+    assert run["parameters"] > 19e9 and run["output"] == [[1, 24, 37, 30, 54], [1, 32, 2, 207], "cuda"]
+    assert run["collectives"]["gather"] == 1
+
+
+@pytest.mark.release
+def test_little_work_is_done_again_on_every_rank_and_the_planner_knows_the_bytes(comfy):
+    layouts = "", "ring=2 ulysses=4"
+    whole, share = (comfy.call("stock.h3_sizes:dry_run", layout=layout, rank=0, blocks=2) for layout in layouts)
+    assert 1 <= 8 * share["flops"] / whole["flops"] < 1.02
+    assert sum(size for name, size in share["bytes"].items() if name != "gather") == share["planned_bytes"]

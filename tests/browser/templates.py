@@ -5,7 +5,7 @@ import json
 
 from PIL import Image
 
-from support import tiny_pipelines
+from support import h3_graphs, tiny_pipelines
 from support.comfy_server import PACK
 from support.ltx_files import file_name
 from support.magi2_tiny import write_magi2
@@ -66,6 +66,8 @@ def shrunk(prompt, name, devices="cpu:2", **launcher):
     """`prompt` with tiny files, a tiny video and a stand-in for the stock text encoders. No other link changes."""
     prompt = copy.deepcopy(prompt)
     for node_id, node in prompt.items():
+        if name.startswith("MiniMax H3"):
+            h3_graphs.shrink(node)
         inputs = node["inputs"]
         for key, value in inputs.items():
             if isinstance(value, str):
@@ -83,6 +85,7 @@ def shrunk(prompt, name, devices="cpu:2", **launcher):
             case "SplitreelRefine":
                 inputs.update(_REFINED)
             case "SplitreelLauncher" | "SplitreelSetupCheck":
-                inputs.pop("clip", None)  # the stand-in takes none
+                if not name.startswith("MiniMax H3"):
+                    inputs.pop("clip", None)  # the stand-in takes none
                 inputs.update(launcher, **{"devices": devices} if devices else {})
     return prompt

@@ -21,7 +21,7 @@ TITLE_HEIGHT = 30
 
 
 def test_comfyui_lists_each_template_once_with_a_thumbnail_and_a_twin(server):
-    assert len(NAMES) == 9
+    assert len(NAMES) == 10
     assert sorted(server.get("/workflow_templates")[PACK_NAME]) == NAMES
     assert sorted(path.stem for path in (FOLDER / "api").iterdir()) == NAMES
     for name in NAMES:

@@ -24,6 +24,7 @@ VIDEOS = {
     "LTX-Video text to video": (96, 64, 9, 25, False),
     "MAGI-2 image to video with refiner": (128, 96, 17, 25, True),
     "MAGI-2 text to video": (96, 64, 9, 12.5, True),
+    "MiniMax H3 text to video": (96, 64, 22, 24, True),
     "Wan 2.2 text to video": (96, 64, 9, 16, False),
 }
 
@@ -44,6 +45,8 @@ def saved_video(server, prompt):
 
 @pytest.mark.parametrize("name", [name for name in NAMES if name != SETUP_CHECK])
 def test_a_twin_saves_a_video(server, name):
+    if name.startswith("MiniMax H3"):
+        server.call("stock.h3_templates:prepare", devices="cpu:2")
     start = time.time()
     assert saved_video(server, shrunk(twin(name), name, layout="ulysses")) == VIDEOS[name]
     pool = server.get("/splitreel/status")["pools"][0]

@@ -1,6 +1,7 @@
 """Real node packs beside the launcher. They change ComfyUI as they load, so they get a server of their own."""
 
 import json
+from functools import partial
 
 import pytest
 from browser.templates import without_launchers
@@ -256,12 +257,15 @@ def test_res4lyfs_write_to_the_loaded_model_reaches_the_other_branch(server):
 
 
 def test_cache_dit_skips_the_same_steps_around_a_split_model(server):
-    """The pack caches only the first model that it meets, and stays in that, so the loader must not run again."""
+    """The pack stays in the loaded model, and starts afresh only if a setting has changed, as `summary` does."""
     server.call("stock.wan_calls:write_files")
     run(server, "without", None, steps=8, cfg=1.0)
     for name, launcher in [("first", TWO), ("stock", None), ("again", TWO | {"devices": "cpu:3"})]:
         calls = [server.pool(f"cpu:{count}")["calls"] for count in (2, 3)]
-        assert run(server, name, launcher, after=[packs.cache_dit], steps=8, cfg=1.0) == []
+        assert (
+            run(server, name, launcher, after=[partial(packs.cache_dit, summary=bool(launcher))], steps=8, cfg=1.0)
+            == []
+        )
         assert (calls != [server.pool(f"cpu:{count}")["calls"] for count in (2, 3)]) == bool(launcher)
     assert max(difference(server, name, "stock") for name in ("first", "again")) <= 1e-4
     assert difference(server, "without", "stock") > 1e-2

@@ -130,7 +130,7 @@ class SplitreelLauncher(io.ComfyNode):
             what = f"a {type(model).__name__}, which is its pack's own type of model"
             policy.report("Sampling", [Cause(what, fix="Load it with ComfyUI's own loaders", loader_of="model")])
         if isinstance(model, RemotePatcher):
-            model.link.load_ahead(model)
+            model.dispatcher.load_ahead(model)
         if isinstance(vae, comfy.sd.VAE) and vae.first_stage_model is not None:
             vae = launch_vae(vae, parallel_config, policy)
         if clip is not None:

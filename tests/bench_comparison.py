@@ -24,13 +24,15 @@ def measure():
     with mapping_model():  # as dynamic VRAM maps it
         stock = comfy.sd.load_diffusion_model(str(Path(folder_paths.models_dir, NAME)), {"dtype": torch.bfloat16})
     launched = launch_model(stock, ParallelConfig("cpu:2"))
-    link = launched.link
-    link.handle.call("resident_bytes")
+    dispatcher = launched.dispatcher
+    dispatcher.handle.call("resident_bytes")
 
     def check(is_known, is_checked):
-        link._is_known, link._is_checked = is_known, is_checked
+        dispatcher._is_known, dispatcher._is_checked = is_known, is_checked
         start = time.perf_counter()
-        assert link.runs_split(link._find({}).causes if is_checked else ()) and ambient_state(stock.load_device)
+        assert dispatcher.runs_split(dispatcher._find({}).causes if is_checked else ()) and ambient_state(
+            stock.load_device
+        )
         return 1000 * (time.perf_counter() - start)
 
     calls.loaded(launched)

@@ -27,15 +27,15 @@ _files: weakref.WeakKeyDictionary[nn.Module, Stamps] = weakref.WeakKeyDictionary
 
 def release_for(patchers: list[ModelPatcher]) -> None:
     """Before ComfyUI loads these: release the weights that workers will run."""
-    for link in filter(None, (getattr(patcher.model, "splitreel_link", None) for patcher in patchers)):
-        if link.source.call and all(link.stock.model is not other.model for other in patchers):
-            _release(link.stock, link.source.call, stamps_in(link.source.origin))
+    for dispatcher in filter(None, (getattr(patcher.model, "splitreel_dispatcher", None) for patcher in patchers)):
+        if dispatcher.source.call and all(dispatcher.stock.model is not other.model for other in patchers):
+            _release(dispatcher.stock, dispatcher.source.call, stamps_in(dispatcher.source.origin))
 
 
 def restore_for(patchers: list[ModelPatcher]) -> None:
     """Before ComfyUI loads these: bring back the weights that it will run."""
     for patcher in patchers if _released else ():
-        if not hasattr(patcher.model, "splitreel_link"):
+        if not hasattr(patcher.model, "splitreel_dispatcher"):
             _restore(patcher)
 
 

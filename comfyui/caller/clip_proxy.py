@@ -57,8 +57,8 @@ def launch_clip(clip: Any, parallel_config: ParallelConfig, fallback: Fallback |
     if found := list(_own_changes(clip)):  # they are bound to `clip` itself, and would not follow into a clone
         return _unsplit(clip, found, fallback)
     launched = copy.copy(clip)
-    launched.__class__, launched.link = LaunchedCLIP, EncoderLink(clip, parallel_config, fallback)
-    if fallback.mode == "error" and (found := launched.link.causes(launched)):
+    launched.__class__, launched.dispatcher = LaunchedCLIP, EncoderDispatcher(clip, parallel_config, fallback)
+    if fallback.mode == "error" and (found := launched.dispatcher.causes(launched)):
         fallback.stop_if_asked(_WORK, found)
     return launched
 
@@ -84,22 +84,22 @@ def _unsplit(clip: Any, found: list[Cause], fallback: Fallback) -> Any:
 
 
 class LaunchedCLIP(comfy.sd.CLIP):
-    link: EncoderLink
+    dispatcher: EncoderDispatcher
 
     def clone(self, *args: Any, **kwargs: Any) -> Any:
         twin = super().clone(*args, **kwargs)
-        twin.__class__, twin.link = LaunchedCLIP, self.link
+        twin.__class__, twin.dispatcher = LaunchedCLIP, self.dispatcher
         return twin
 
-    def _through_link(self, method: str, *args: Any, **kwargs: Any) -> Any:
-        return self.link.run(self, method, args, kwargs)
+    def _dispatch(self, method: str, *args: Any, **kwargs: Any) -> Any:
+        return self.dispatcher.run(self, method, args, kwargs)
 
-    encode_from_tokens = partialmethod(_through_link, "encode_from_tokens")
-    encode_from_tokens_scheduled = partialmethod(_through_link, "encode_from_tokens_scheduled")
-    generate = partialmethod(_through_link, "generate")
+    encode_from_tokens = partialmethod(_dispatch, "encode_from_tokens")
+    encode_from_tokens_scheduled = partialmethod(_dispatch, "encode_from_tokens_scheduled")
+    generate = partialmethod(_dispatch, "generate")
 
 
-class EncoderLink:
+class EncoderDispatcher:
     """Shared by a launched CLIP and its clones."""
 
     def __init__(self, clip: Any, parallel_config: ParallelConfig, fallback: Fallback) -> None:

@@ -53,7 +53,7 @@ _METHODS = ("_forward", "preprocess_text_embeds")  # of a network, that workers 
 _signature = cache(inspect.signature)
 
 
-class ModelLink:
+class Dispatcher:
     """Shared by a launched patcher and its clones. `stock` is the patcher that went into the first launcher."""
 
     def __init__(

@@ -21,7 +21,7 @@ from ..family import Family
 from ..shared.installation import interface_changed
 from . import causes, gguf_pack
 from .culprits import Cause
-from .dispatch import ModelLink, network_of
+from .dispatch import Dispatcher, network_of
 from .fallback import Fallback
 from .hollow_model import hollow_base
 from .sources import find_gguf_source, find_source
@@ -36,9 +36,9 @@ def launch_model(
     """A clone of the patcher `model`, with its LoRAs and options, whose network runs on workers wherever it can."""
     fallback = fallback or Fallback()
     # Another branch's object patches may still be in the network. ComfyUI puts them in again whenever it loads that.
-    (model.link.stock if isinstance(model, RemotePatcher) else model).unpatch_model(unpatch_weights=False)
+    (model.dispatcher.stock if isinstance(model, RemotePatcher) else model).unpatch_model(unpatch_weights=False)
     if isinstance(model, RemotePatcher):  # a second launcher takes over from the first
-        link = ModelLink(model.link.stock, model.link.source, parallel_config, fallback)
+        dispatcher = Dispatcher(model.dispatcher.stock, model.dispatcher.source, parallel_config, fallback)
     else:
         network = network_of(model)
         if (family := Family.of(network)) is None:
@@ -50,13 +50,13 @@ def launch_model(
             source = find_source(model, network, network.dtype, "model", fallback.launcher_id)
         if isinstance(source, Cause):
             return _unsplit(model, [source, *causes.in_patcher(model)], fallback)
-        link = ModelLink(model, source, parallel_config, fallback)
+        dispatcher = Dispatcher(model, source, parallel_config, fallback)
         if found := list(_bound_to_base(model)):
-            return _unsplit(model, [*found, *link.standing_causes(model)], fallback)
-    if fallback.mode == "error" and (found := link.standing_causes(model)):
+            return _unsplit(model, [*found, *dispatcher.standing_causes(model)], fallback)
+    if fallback.mode == "error" and (found := dispatcher.standing_causes(model)):
         fallback.stop_if_asked("Sampling", found)
     try:
-        launched = model.clone(disable_dynamic=True, model_override=(hollow_base(link), ({}, {}, {}, set())))
+        launched = model.clone(disable_dynamic=True, model_override=(hollow_base(dispatcher), ({}, {}, {}, set())))
     except (TypeError, AttributeError, IndexError) as error:
         raise interface_changed(f"{type(error).__name__}: {error}") from error
     launched.__class__ = RemotePatcher
@@ -96,9 +96,9 @@ class RemotePatcher(ModelPatcher):
     """Collects patches like any patcher, but applies none of those that touch the network."""
 
     @property
-    def link(self) -> ModelLink:
-        link: ModelLink = self.model.splitreel_link
-        return link
+    def dispatcher(self) -> Dispatcher:
+        dispatcher: Dispatcher = self.model.splitreel_dispatcher
+        return dispatcher
 
     def model_size(self) -> int:
         return 0
@@ -106,7 +106,7 @@ class RemotePatcher(ModelPatcher):
     def partially_load(self, *args: object, **kwargs: object) -> int:
         """Become the patcher whose patches the next calls use. ComfyUI calls this just before sampling."""
         if not Unsplit.is_loading:  # loading again in mid-run would drop its hooks
-            self.link.use(self)
+            self.dispatcher.use(self)
             self.patch_model()
             self.load(self.load_device)
         return 0
@@ -122,32 +122,32 @@ class RemotePatcher(ModelPatcher):
 
     def patch_model(self, *args: object, **kwargs: object) -> BaseModel:
         """Only the hollow model gets them, as ComfyUI may unload the stock one at any time."""
-        self.link.object_patches = {key: value for key, value in self.object_patches.items() if "." not in key}
-        if "diffusion_model" in self.link.object_patches:
-            self.model.diffusion_model = self.link.object_patches.pop("diffusion_model")
+        self.dispatcher.object_patches = {key: value for key, value in self.object_patches.items() if "." not in key}
+        if "diffusion_model" in self.dispatcher.object_patches:
+            self.model.diffusion_model = self.dispatcher.object_patches.pop("diffusion_model")
         return self.model
 
     def unpatch_model(self, *args: object, **kwargs: object) -> None:
-        self.link.object_patches = {}
+        self.dispatcher.object_patches = {}
         self.current_hooks: HookGroup | None = None
 
     def pre_run(self) -> None:
         super().pre_run()
-        self.link.begin()
+        self.dispatcher.begin()
 
     def cleanup(self) -> None:
         super().cleanup()
-        self.link.finish()
+        self.dispatcher.finish()
 
     def prepare_state(self, timestep: torch.Tensor, *model_options: dict[str, Any]) -> None:
         """ComfyUI calls this just before it decides which guidance branches go into one call."""
         super().prepare_state(timestep, *model_options)
-        self.link.choose_batching(model_options[0] if model_options else self.model_options)
+        self.dispatcher.choose_batching(model_options[0] if model_options else self.model_options)
 
     def get_free_memory(self, device: torch.device) -> float:
         """What stock would find beside its model on an otherwise idle card, and so the same on every run."""
-        stock = self.link.stock
-        if self.link.is_unsplit:
+        stock = self.dispatcher.stock
+        if self.dispatcher.is_unsplit:
             return stock.get_free_memory(device)
         free = mm.get_total_memory(device) - mm.extra_reserved_memory()
         return free if stock.is_dynamic() else max(free - stock.model_size(), mm.minimum_inference_memory())
@@ -155,7 +155,7 @@ class RemotePatcher(ModelPatcher):
     def get_model_object(self, name: str) -> object:
         """Only the stock patcher knows what other branches have patched."""
         if name != "diffusion_model" and name not in self.object_patches:
-            return Unsplit(self.link.stock, self).patcher.get_model_object(name)
+            return Unsplit(self.dispatcher.stock, self).patcher.get_model_object(name)
         return super().get_model_object(name)
 
     def deepclone_multigpu(self, *args: object, **kwargs: object) -> object:
@@ -172,12 +172,12 @@ class RemotePatcher(ModelPatcher):
 
     def patch_hooks(self, hooks: HookGroup | None) -> None:
         self.current_hooks = hooks
-        self.link.loras.hooks_changed()
+        self.dispatcher.loras.hooks_changed()
 
     def get_key_patches(self, *args: object, **kwargs: object) -> object:
-        return Unsplit(self.link.stock, self).patcher.get_key_patches(*args, **kwargs)
+        return Unsplit(self.dispatcher.stock, self).patcher.get_key_patches(*args, **kwargs)
 
     def state_dict_for_saving(self, *args: object, **kwargs: object) -> object:
-        unsplit = Unsplit(self.link.stock, self)
+        unsplit = Unsplit(self.dispatcher.stock, self)
         unsplit.load(0)
         return unsplit.patcher.state_dict_for_saving(*args, **kwargs)

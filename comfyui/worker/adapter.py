@@ -33,7 +33,7 @@ from . import gguf_layers
 from .captured import Call, CapturedBlocks, can_capture, for_planner, has_closed_blocks
 from .kernels import ComfyKernel, linear_scratch_bytes
 from .loras import install_loras
-from .patches import Patches, blaming_patches
+from .patches import CodePatches, blaming_patches
 from .reference import Reference
 from .splitter import Splitter
 from .text_projections import TextProjections
@@ -154,14 +154,16 @@ class ComfyAdapter(ModelAdapter[ComfyInputs, ComfyResult]):
 
     def _run(
         self, ctx: WorkerContext, inputs: ComfyInputs, arguments: Arguments, mesh: Mesh | None
-    ) -> tuple[Output, Patches | None]:
+    ) -> tuple[Output, CodePatches | None]:
         """The output for this rank's samples or, without a `mesh`, as stock computes it."""
         arguments, sent = to_device(arguments, ctx.device), inputs["patches"]
         self.family.has_unknown_code = bool(unknown_blocks(_sites(inputs)))
         gguf_layers.use_dequantiser(inputs["dequantiser"])
         with ambient_applied(inputs["settings"], ctx.device), blaming_patches() if sent else nullcontext():
             patches = (
-                Patches(sent, self._modules, ctx.device, mesh is not None, bool(inputs["compile"])) if sent else None
+                CodePatches(sent, self._modules, ctx.device, mesh is not None, bool(inputs["compile"]))
+                if sent
+                else None
             )
             kernel, kernels = self._kernels_for(ctx, inputs)
             if inputs["backend"]:

@@ -36,7 +36,7 @@ def blaming_patches() -> Iterator[None]:
         raise PatchFailed(str(error) if own_words else f"{type(error).__name__} on a worker: {error}") from error
 
 
-class Patches:
+class CodePatches:
     """A fresh copy of the code, for one pass through the network. `modules` are the network's, by path."""
 
     def __init__(

@@ -27,7 +27,7 @@ from ..shared.description import Description, Glance
 from ..shared.patch_sites import OUTSIDE_BLOCKS, PatchFailed
 from ..shared.reach import Reach
 from ..step import Forward, Step
-from .patches import Patches
+from .patches import CodePatches
 
 _OVERRIDE = "optimized_attention_override"
 
@@ -53,7 +53,7 @@ class Splitter:
     def _reach(self) -> Reach:
         return Reach(type(module) for part in self._plan.parts for module in part.modules())
 
-    def run(self, arguments: Arguments, mesh: Mesh, kernels: Kernels, patches: Patches | None = None) -> Output:
+    def run(self, arguments: Arguments, mesh: Mesh, kernels: Kernels, patches: CodePatches | None = None) -> Output:
         """The network's output for this rank's samples."""
         step = Step(mesh, kernels, len(streams(arguments["x"])[0]), self._plan.token_axis)
         step.is_whole = self.family.is_variant
@@ -66,7 +66,7 @@ class Splitter:
             return self.family.forward(arguments, step)
 
     @contextmanager
-    def _with_patches(self, step: Step, patches: Patches, options: dict[str, Any]) -> Iterator[None]:
+    def _with_patches(self, step: Step, patches: CodePatches, options: dict[str, Any]) -> Iterator[None]:
         step.whole_blocks, step.kernel_forwards = patches.unknown_blocks, patches.kernel_forwards
         with patches.applied(options), ExitStack() as stack:
             stack.enter_context(replaced(self, "_with_unknown_parts", patches.unknown_modules()))

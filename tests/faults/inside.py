@@ -92,7 +92,7 @@ def large_call(name, parallel_config=None):
     model = launch_model(_large[name], ParallelConfig(**parallel_config))
     network = model.model.diffusion_model
     assert calls.run(model, calls.make_call(network, "prime", batch=1))[0].isfinite().all()
-    return model.link.handle.call("resident_bytes")
+    return model.dispatcher.handle.call("resident_bytes")
 
 
 def text_encoder_leaves():

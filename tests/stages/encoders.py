@@ -68,7 +68,7 @@ def with_an_image():
             each.encode_from_tokens_scheduled(each.tokenize("a fox", images=[picture]))
             for each, picture in ((launched, image), (clip, image), (clip, 1 - image))
         )
-        return [compare(ours, theirs)["error"], compare(other, theirs)["error"], len(launched.link.handle.costs)]
+        return [compare(ours, theirs)["error"], compare(other, theirs)["error"], len(launched.dispatcher.handle.costs)]
 
 
 def load(name):
@@ -135,7 +135,7 @@ def between_samplings(spare):
     two = ParallelConfig("cpu:2", layout="ulysses")
     with rigs.rigged(two, copies=True, upload_rate=1e9):
         model, clip = launch_model(load_model("2.5"), two), load("umt5")
-        call, handle = calls.make_call(model.model.diffusion_model, "plain"), model.link.handle
+        call, handle = calls.make_call(model.model.diffusion_model, "plain"), model.dispatcher.handle
         calls.run(model, call)
         capacity = [held + more for held, more in zip(handle.call("resident_bytes"), spare, strict=True)]
         rigs.install(two, fresh=False, copies=True, upload_rate=1e9, capacity=capacity)
@@ -143,7 +143,7 @@ def between_samplings(spare):
         for text in ("a fox", "a hare"):
             error = difference(launched.encode(text), clip.encode(text))["absolute"]
             assert error <= 1e-4
-            facts["uploads"].append([cost["uploaded_bytes"] for cost in launched.link.handle.costs])
+            facts["uploads"].append([cost["uploaded_bytes"] for cost in launched.dispatcher.handle.costs])
         calls.run(model, call)
         moved = [cost["uploaded_bytes"] for cost in handle.costs]
         return facts | {"note": handle.executor.notes["text encoder"], "moved": moved}
@@ -155,11 +155,11 @@ def hold_transformer():
     rigs.install(two, copies=True, upload_rate=1e9)
     _held.append(model := launch_model(load_model("2.5"), two))
     calls.run(model, calls.make_call(model.model.diffusion_model, "plain"))
-    return model.link.handle.call("resident_bytes")
+    return model.dispatcher.handle.call("resident_bytes")
 
 
 def let_go_of_transformer():
-    return _held.pop().link.handle.call("resident_bytes")
+    return _held.pop().dispatcher.handle.call("resident_bytes")
 
 
 def as_on_a_card(is_loaded):
@@ -169,9 +169,9 @@ def as_on_a_card(is_loaded):
         launched = clip_proxy.launch_clip(clip, two)
         if not is_loaded:
             clip.patcher.detach()
-        before = launched.link.handle.executor.calls
+        before = launched.dispatcher.handle.executor.calls
         is_same = torch.equal(launched.encode("a fox"), clip.encode("a fox"))
-        return [launched.link.handle.executor.calls - before, is_same]
+        return [launched.dispatcher.handle.executor.calls - before, is_same]
 
 
 class DynamicEncoder(dynamic_vram.DynamicOnCpu):

@@ -117,7 +117,7 @@ def costs(name, parallel_config, kind="plain", calls=1):
     network = launched.model.diffusion_model
     for _ in range(calls + 1):
         run(launched, make_call(network, kind, batch=1))
-    handle = launched.link.handle
+    handle = launched.dispatcher.handle
     stored = comfy.utils.load_torch_file(str(Path(folder_paths.models_dir, FILES[name])))
     block_bytes = sum(tensor.nbytes for key, tensor in stored.items() if ".transformer_blocks." in key)
     return {
@@ -169,7 +169,7 @@ def rig(parallel_config, **options):
 def kept_loras(parallel_config):
     """How many sets of LoRA tensors the workers keep: with a LoRA, after a second load of it, and once it is gone."""
     launched = launch_model(load_model("2.5"), ParallelConfig(**parallel_config))
-    handle, call = launched.link.handle, make_call(launched.model.diffusion_model, "plain")
+    handle, call = launched.dispatcher.handle, make_call(launched.model.diffusion_model, "plain")
 
     def after_running(model):
         run(model, call)

@@ -82,7 +82,7 @@ def shortage(is_dynamic, wanted):
         replaced(mm, "get_free_memory", as_comfyui_sees_it),
         replaced(Executor, "offload", lambda *_: held.update(workers=0)),
     ):
-        assert model.link.handle.is_loaded
+        assert model.dispatcher.handle.is_loaded
         mm.free_memory(wanted * unit, GPU, for_dynamic=is_dynamic)
     del encoder.is_dynamic
     return [held["workers"], encoder.loaded_size() // unit]

@@ -108,8 +108,8 @@ def compare(name, parallel_config, kinds=KINDS, **options):
     wanted = [run(stock, make_call(kind)) for kind in kinds]
     error = difference([run(launched, make_call(kind)) for kind in kinds], wanted)
     run(launched, make_call(kinds[-1]))  # with nothing left to check or to plan
-    handle = launched.link.handle
-    assert not launched.link.is_unsplit
+    handle = launched.dispatcher.handle
+    assert not launched.dispatcher.is_unsplit
     return error | {"layout": handle.executor.notes["layout"], "collectives": handle.costs[0]["collectives"]}
 
 
@@ -132,7 +132,7 @@ def adaln_readings(parallel_config, sampler):
     layer = sum(weight.nbytes for weight in stock.model.diffusion_model.blocks[0].adaln_proj.parameters())
 
     def note(call):
-        uploads.append([cost["uploaded_bytes"] / layer for cost in launched.link.handle.costs])
+        uploads.append([cost["uploaded_bytes"] / layer for cost in launched.dispatcher.handle.costs])
         return call["denoised"]
 
     launched.set_model_sampler_post_cfg_function(note, disable_cfg1_optimization=False)

@@ -33,4 +33,4 @@ def compare(parallel_config):
     launched, call = launch_model(stock, config), toy.Toy(stock.model.diffusion_model).small_call({}, 4)
     run(launched, call)  # this one makes the start-up comparison too
     error = difference(run(launched, call), run(stock, call))
-    return error["absolute"], launched.link.handle.costs[0]["collectives"]
+    return error["absolute"], launched.dispatcher.handle.costs[0]["collectives"]

@@ -214,4 +214,4 @@ def sparse_step(name):
     network = calls.loaded(launched)
     video, _ = calls.run(launched, calls.make_call(network, "two_tokens", batch=1))
     assert video.isfinite().all() and video.std() > 0
-    return launched.link.handle.costs
+    return launched.dispatcher.handle.costs

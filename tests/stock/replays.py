@@ -58,7 +58,7 @@ def steps(name, parallel_config, kinds=(), fault=None, count=4):
         for step in range(count):
             errors += [difference(*(run(m, at_step(call, step)) for m in (launched, stock))) for call in calls]
             replayed.append(host.call("count"))
-        note = launched.link.handle.executor.notes.pop("graphs", None)
+        note = launched.dispatcher.handle.executor.notes.pop("graphs", None)
         return {"errors": errors, "replayed": replayed, "faults": host.call("faults"), "note": note}
 
 

@@ -108,7 +108,7 @@ def random_changes(seed, count):
             got = calls.run(launched, call)
         results.append([change.__name__, what, effect, difference(got, expected)["absolute"]])
     calls.run(launched, call)
-    return results, launched.link.is_unsplit
+    return results, launched.dispatcher.is_unsplit
 
 
 class _Quiet(Fallback):

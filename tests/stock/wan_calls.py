@@ -121,7 +121,7 @@ def compare(name, parallel_config, dtype=None, batch=2):
     launched = launch_model(stock, ParallelConfig(**parallel_config))
     error = difference(run(launched, make_call(name, batch)), run(stock, make_call(name, batch)))
     run(launched, make_call(name, batch))  # with nothing left to check or to plan
-    handle = launched.link.handle
+    handle = launched.dispatcher.handle
     return error | {"layout": handle.executor.notes["layout"], "collectives": handle.costs[0]["collectives"]}
 
 

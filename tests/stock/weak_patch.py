@@ -17,10 +17,14 @@ def outlives_the_launcher():
     stock = load_model("2.5")
     launched = launch_model(stock, ParallelConfig("cpu:2"), Fallback("unsplit"))
     call, network = make_call(stock.model.diffusion_model, "plain"), launched.model.diffusion_model
-    reference, prepare, link = weakref.ref(network), type(network)._prepare_timestep, weakref.ref(launched.link)
+    reference, prepare, dispatcher = (
+        weakref.ref(network),
+        type(network)._prepare_timestep,
+        weakref.ref(launched.dispatcher),
+    )
     network._prepare_timestep = lambda timestep, *args, **kwargs: prepare(reference(), timestep * 0.5, *args, **kwargs)
     expected = run(launched, call)
     comfy.model_management.unload_all_models()
     del launched, network
     gc.collect()
-    return {"error": difference(run(stock, call), expected)["absolute"], "keeps_link": link() is not None}
+    return {"error": difference(run(stock, call), expected)["absolute"], "keeps_link": dispatcher() is not None}

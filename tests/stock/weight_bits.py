@@ -29,7 +29,7 @@ class WeightReader(ModelRunner):
 
 def held_by_workers(launched, only_edited=False):
     """By rank, then by the network's names, after a call with the patches of `launched`."""
-    handle = launched.link.handle
+    handle = launched.dispatcher.handle
     reader = ModelHandle(handle.parallel_config, "tests.stock.weight_bits:WeightReader", None)
     return reader.call("digests", {"key": handle._key, "only_edited": only_edited})
 

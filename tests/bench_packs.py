@@ -9,12 +9,14 @@ import argparse
 import itertools
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 
 from splitreel.benchmarks.harness import Contender, Settings, race
 from splitreel.benchmarks.launch import KEEP_FREED_MEMORY
 from support import packs
-from support.graphs import error
+from support.graphs import Graph, error
+from support.wan_graphs import wan_file
 
 LOADERS = [packs.kj_loaders, packs.kj_checkpoint, packs.low_vram_checkpoint, packs.gguf]
 PATCHES = [packs.nag, packs.chunked, packs.tuned, packs.sage, packs.sage_forward, packs.director, packs.skip_layers]
@@ -35,6 +37,22 @@ def sampling(step, launcher, seed):
 def decoding(step, launcher, seed):
     graph = packs.graph_with("2.5", launcher, dict.fromkeys([packs.kj_vae, step]))
     return graph, graph.decode(graph.make("decode.stock_vaes:latent_output", shape=[1, 4, 16, 24], seed=seed))
+
+
+def ltx(step, launcher, seed):
+    """CacheDiT starts afresh only when a setting has changed."""
+    graph = packs.graph_with("2.5", launcher, after=[partial(step, summary=bool(launcher))], size=(768, 512, 121))
+    return graph, graph.sample(graph.empty(), seed=seed, steps=5, cfg=1.0)[0]
+
+
+def wan(step, launcher, seed):
+    graph = Graph()
+    graph.model = graph.UNETLoader(unet_name=wan_file("t2v"), weight_dtype="default")
+    graph.model = graph.SplitreelLauncher(model=graph.model, **launcher) if launcher else graph.model
+    texts = dict.fromkeys(["positive", "negative"], graph.TestText(family="wan", seed=0))
+    latent = graph.EmptyHunyuanLatentVideo(width=512, height=320, length=49, batch_size=1)
+    settings = {"seed": seed, "steps": 4, "cfg": 1.0, "sampler_name": "euler", "scheduler": "simple", "denoise": 1}
+    return graph, graph.KSampler(model=step(graph, bool(launcher)), latent_image=latent, **texts, **settings)
 
 
 def contender(server, name, job, step, launcher):
@@ -58,10 +76,12 @@ def main():
         sys.exit(packs.MISSING)
     jobs = [(sampling, step) for step in (no_other_pack, *LOADERS, *PATCHES)]
     jobs += [(decoding, step) for step in (packs.kj_vae, packs.triton_vae)]
+    jobs += [(job, packs.cache_dit) for job in (ltx, wan)]
     with (
         tempfile.TemporaryDirectory() as base,
         packs.server_with_packs(Path(base), ["--cache-lru", "40"], SETTINGS) as server,
     ):
+        server.call("stock.wan_calls:write_files")
         for job, step in jobs:
             if not settings.wants(name := f"{job.__name__}, {step.__name__}"):
                 continue

@@ -84,11 +84,3 @@ def comfy(tmp_path_factory):
     flags = ["--use-pytorch-cross-attention"]
     with ComfyServer(tmp_path_factory.mktemp("comfy") / "a base folder", flags) as server:
         yield server
-
-
-@pytest.fixture
-def fake_cuda(comfy):
-    """The server, if its torch can index fake CUDA tensors."""
-    if not comfy.call("stock.full_size:has_cuda_build"):
-        pytest.skip("fake CUDA tensors need a CUDA build of torch in ComfyUI's environment, though no GPU")
-    return comfy

@@ -18,16 +18,13 @@ from splitreel.parallel.group import Group
 from splitreel.parallel.layout import Layout, Mesh
 from splitreel.parallel.links import DeviceLink
 from splitreel.parallel.topology import Topology
+from support.without_driver import WithoutDriver
 
 CUDA = torch.device("cuda", 0)
 
 
 def as_on_a_gpu(_default_on_a_cpu, *args, **kwargs):
     return attention_pytorch(*args, **kwargs)
-
-
-def has_cuda_build():
-    return torch.backends.cuda.is_built()
 
 
 @contextmanager
@@ -44,7 +41,7 @@ def fake_rank(rank, size):
 def dry_run(layout, rank, blocks):
     """One rank's share of a call at 1920x1088x121."""
     layout = Layout.parse(layout) if layout else Layout()
-    with fake_rank(rank, layout.workers) as group:
+    with fake_rank(rank, layout.workers) as group, WithoutDriver():
         model = ltx_tiny.empty_transformer("2.5", torch.bfloat16, CUDA, **ltx_tiny.FULL_SIZE | {"num_layers": blocks})
         video, audio, text = (
             torch.empty(shape, dtype=torch.bfloat16, device=CUDA)

@@ -2,7 +2,7 @@
 
 import pytest
 
-pytestmark = [pytest.mark.comfyui, pytest.mark.usefixtures("fake_cuda")]
+pytestmark = pytest.mark.comfyui
 
 VIDEO = [1, 128, 16, 34, 60]
 

@@ -151,7 +151,6 @@ def test_a_decode_equals_stock(comfy, count, name):
 
 @pytest.mark.parametrize(("layout", "rank"), [("ulysses=8", 0), ("ulysses=8", 7), ("ring=2 ulysses=4", 3)])
 @pytest.mark.release
-@pytest.mark.usefixtures("fake_cuda")
 def test_the_14b_runs_on_fake_cuda_tensors_for_8_ranks(comfy, layout, rank):
     run = comfy.call("stock.wan_sizes:dry_run", layout=layout, rank=rank, blocks=40)
     assert run["parameters"] > 14e9 and run["output"] == [[1, 16, 21, 90, 160], "cuda"]
@@ -160,7 +159,6 @@ def test_the_14b_runs_on_fake_cuda_tensors_for_8_ranks(comfy, layout, rank):
 
 
 @pytest.mark.release
-@pytest.mark.usefixtures("fake_cuda")
 def test_little_work_is_done_again_on_every_rank(comfy):
     whole, share = (comfy.call("stock.wan_sizes:dry_run", layout=text, rank=0, blocks=2) for text in ("", "ulysses=8"))
     assert 1 <= 8 * share["flops"] / whole["flops"] < 1.02

@@ -23,6 +23,7 @@ from splitreel.parallel.layout import Layout, Mesh
 from splitreel.parallel.packet import to_device
 from splitreel.parallel.topology import Topology
 from support.lagging_link import LaggingLink
+from support.without_driver import WithoutDriver
 
 SIZES = {"480p": (21, 60, 104), "720p": (21, 90, 160)}  # of 81 frames
 
@@ -46,7 +47,7 @@ def released_call(name, size, device, batch=1):
 def dry_run(layout, rank, blocks):
     """One rank's share of a call at 720p."""
     layout = Layout.parse(layout) if layout else Layout()
-    with full_size.fake_rank(rank, layout.workers) as group:
+    with full_size.fake_rank(rank, layout.workers) as group, WithoutDriver():
         model = Wan(released_network("t2v", group.device, num_layers=blocks))
         call = released_call("t2v", "720p", group.device)
         with FlopCounterMode(display=False) as counter:

@@ -202,7 +202,7 @@ def lightricks_tiles(graph):
 def cache_dit(graph, summary=False):
     if not isinstance(graph, LtxGraph):
         return graph.WanCacheOptimizer(
-            model=graph.model, enable=True, warmup_steps=1, skip_interval=2, print_summary=False
+            model=graph.model, enable=True, warmup_steps=1, skip_interval=2, print_summary=summary
         )
     return graph.CacheDiT_LTX2_Optimizer(
         model=graph.model, enable=True, warmup_steps=3, skip_interval=2, noise_scale=0.0, print_summary=summary

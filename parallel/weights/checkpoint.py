@@ -16,11 +16,13 @@ import warnings
 import weakref
 import zipfile
 from collections.abc import Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._pytree import tree_map_only
 
 from ..memory import gigabytes, is_out_of_memory
@@ -141,7 +143,8 @@ def map_pickle(path: Path) -> dict[str, Any]:
         raise ValueError(f"{path} is missing. {DOWNLOAD_AGAIN}")
     mappable = zipfile.is_zipfile(path)  # the format before torch 1.6 has to be read
     try:
-        content = torch.load(path, map_location="meta" if mappable else "cpu", weights_only=True)
+        with FakeTensorMode() if mappable else nullcontext():  # which reads no values, and notes where they lie
+            content = torch.load(path, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError as error:
         problem = "is not a file of plain tensors, and opening it could run code"
         raise ValueError(f"{path} {problem}. {DOWNLOAD_AGAIN}") from error
@@ -157,7 +160,7 @@ def map_pickle(path: Path) -> dict[str, Any]:
     mapping = _map(path)
 
     def in_file(hollow: torch.Tensor) -> torch.Tensor:
-        storage: Any = hollow.untyped_storage()  # torch has noted on it where its bytes lie
+        storage: Any = hollow.untyped_storage()
         values = _view(mapping, storage._checkpoint_offset, hollow.dtype, storage.nbytes() // hollow.element_size())
         return values.as_strided(hollow.shape, hollow.stride(), hollow.storage_offset())
 

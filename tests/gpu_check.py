@@ -48,7 +48,10 @@ PARTS = {
     "core": Part(
         "kernels, exchanges, staging, weights, NCCL in a group of one, and MAGI-2's transformers",
         (),
-        ("core/test_kernels.py", "core/test_gpu.py", "magi2/test_experts.py", "magi2/test_transformers.py"),
+        (
+            *("core/test_kernels.py", "core/test_gpu.py", "core/test_recording.py"),
+            *("magi2/test_experts.py", "magi2/test_transformers.py"),
+        ),
         "not comfyui",
     ),
     "int8": Part("the released LTX-2.5 in int8", ("ComfyUI", "tqdm"), benchmark="int8"),

@@ -25,6 +25,7 @@ from ...parallel.decode.halo import DoesNotFit
 from ...parallel.decode.schedule import Footprint
 from ...workers.caller.model_handle import ModelHandle
 from ..shared import installation
+from ..shared.ambient import ambient_state
 from ..vae_plan import Coder, Decoder, with_stand_ins
 
 _CPU = torch.device("cpu")
@@ -92,7 +93,8 @@ class Remote:
         pixel_values = vae.output_channels * vae.spacial_compression_decode() ** 2
         footprint = Footprint(working_bytes, pixel_values, vae.vae_dtype.itemsize)
         progress = comfy.utils.ProgressBar(len(tiles)).update_absolute if len(tiles) > 1 else no_progress
-        job = Decode(self.coder.layers, tiles, footprint, blend, progress=progress, topic=self.work)
+        settings = {"settings": ambient_state(vae.device)}
+        job = Decode(self.coder.layers, tiles, footprint, blend, arguments=settings, progress=progress, topic=self.work)
         return decode(self.handle, job)
 
 

@@ -10,9 +10,7 @@ import logging
 import math
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
 
-import comfy.model_management
 import comfy.sd
 import torch
 from comfy.model_patcher import ModelPatcher
@@ -23,7 +21,6 @@ from ...parallel.decode.halo import DoesNotFit
 from ...workers.caller.config import ParallelConfig
 from ...workers.caller.model_handle import ModelHandle
 from ..shared import installation
-from ..shared.ambient import ambient_state
 from ..vae_plan import Coder, VaePlan, plan_of
 from .causes import in_changes
 from .culprits import Cause
@@ -104,12 +101,6 @@ def _unknown_object_patches(patcher: ModelPatcher) -> dict[str, object]:
     return {name: patch for name, patch in patches.items() if name not in (*fused, *dropped)}
 
 
-class _Handle(ModelHandle):
-    def stream(self, method: str, arguments: dict[str, Any] | None = None, **options: Any) -> Any:
-        settings = {"settings": ambient_state(comfy.model_management.vae_device())} if method == "decode" else {}
-        return super().stream(method, (arguments or {}) | settings, **options)
-
-
 class LaunchedVAE(comfy.sd.VAE):
     handles: dict[str, ModelHandle]  # for "decode" and "encode"
     source: Source
@@ -125,7 +116,7 @@ class LaunchedVAE(comfy.sd.VAE):
     def make_handles(self, parallel_config: ParallelConfig) -> None:
         origin, self.loaded_dtype = self.source.origin | {"dtype": self.vae_dtype}, self.vae_dtype
         self.handles = {
-            work: _Handle(parallel_config, runner, origin, self.model_size()) for work, runner in _RUNNERS.items()
+            work: ModelHandle(parallel_config, runner, origin, self.model_size()) for work, runner in _RUNNERS.items()
         }
         self.samenesses = {}
         for work, handle in self.handles.items():

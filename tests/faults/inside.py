@@ -16,6 +16,7 @@ from splitreel.workers.caller.config import ParallelConfig
 from splitreel.workers.caller.executor import Executor
 from splitreel.workers.caller.model_handle import ModelHandle
 from splitreel.workers.worker.context import ModelRunner
+from support.updates import updated
 
 _updates = ExitStack()
 _large = {}
@@ -57,7 +58,7 @@ class Updater(ModelRunner):
             ),
         }
         if update:
-            _updates.enter_context(replaced(*changes[update]))
+            _updates.enter_context(updated(*changes[update]))
 
 
 def write_large_model(name):

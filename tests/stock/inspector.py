@@ -1,8 +1,8 @@
 """Looking into workers: whether weights lie in a read-only mapping of their file (Linux only), and what has run."""
 
-import functools
 import gc
 import sys
+from contextlib import ExitStack
 
 import torch
 
@@ -12,8 +12,10 @@ from splitreel.workers.caller import executors
 from splitreel.workers.caller.config import ParallelConfig
 from splitreel.workers.caller.model_handle import ModelHandle
 from splitreel.workers.worker.context import ModelRunner
+from support.updates import updated
 
 _settings = []
+_updates = ExitStack()
 _OF_A_STEP = {"numbers", "gather", "ulysses_in", "ulysses_out"}
 
 
@@ -54,8 +56,10 @@ class Inspector(ModelRunner):
 
         adapter._checked_classes.clear()
         forward = WanFeedForward.forward
-        mixing = functools.wraps(forward)(lambda self, x: forward(self, x).roll(1, 1))
-        WanFeedForward.forward = getattr(forward, "__wrapped__", mixing)
+        if forward.__name__ == "forward":
+            _updates.enter_context(updated(WanFeedForward, "forward", lambda self, x: forward(self, x).roll(1, 1)))
+        else:
+            _updates.close()
 
     def compiled_graphs(self, ctx):
         return torch._dynamo.utils.counters["stats"]["unique_graphs"]

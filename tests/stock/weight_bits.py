@@ -55,7 +55,7 @@ def _as_computed_with(patcher, key):
 
 def compare(a, b):
     """A graph's stock model `a` and launched model `b`: how many weights are patched, and those that differ."""
-    assert hasattr(b, "link") and not hasattr(a, "link")
+    assert hasattr(b, "dispatcher") and not hasattr(a, "dispatcher")
     by_rank = held_by_workers(b, only_edited=True)
     expected = held_by_stock(a, by_rank[0])
     differing = sorted({name for held in by_rank for name in held if held[name] != expected[name]})

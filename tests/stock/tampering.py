@@ -112,5 +112,5 @@ def random_changes(seed, count):
 
 
 class _Quiet(Fallback):
-    def report(self, work, causes):
+    def report(self, work, causes, look=None):
         pass

@@ -26,11 +26,13 @@ def test_auto_is_never_slower_than_one_card_and_is_near_the_best_layout(rows):
 
 
 @pytest.mark.comfyui
+@pytest.mark.release
 def test_the_planners_estimate_is_within_a_fifth_of_the_replay(rows):
     assert [row for row in rows if abs(row.estimate / row.seconds - 1) > 0.2] == []
 
 
 @pytest.mark.comfyui
+@pytest.mark.release
 def test_a_3090_helps_a_4090(rows):
     (row,) = [row for row in rows if row.link == "4090 + 3090, Linux" and "720p" in row.model]
     assert row.speedup >= 1.25 and "shares" in row.layout
@@ -69,6 +71,7 @@ def test_a_graph_saves_the_hosts_time_and_none_of_the_devices():
 
 
 @pytest.mark.comfyui
+@pytest.mark.release
 def test_graphs_let_eight_fast_cards_share_a_small_video(rows):
     (row,) = [row for row in rows if row.link == "8 x H100" and "360p" in row.model]
     assert row.speedup >= 3

@@ -161,7 +161,9 @@ def map_pickle(path: Path) -> dict[str, Any]:
 
     def in_file(hollow: torch.Tensor) -> torch.Tensor:
         storage: Any = hollow.untyped_storage()
-        values = _view(mapping, storage._checkpoint_offset, hollow.dtype, storage.nbytes() // hollow.element_size())
+        last = sum((size - 1) * stride for size, stride in zip(hollow.shape, hollow.stride(), strict=True))
+        count = int(hollow.storage_offset()) + last + 1 if hollow.numel() else 0  # torch 2.9 overstates the storage
+        values = _view(mapping, storage._checkpoint_offset, hollow.dtype, count)
         return values.as_strided(hollow.shape, hollow.stride(), hollow.storage_offset())
 
     return tree_map_only(torch.Tensor, in_file, content)

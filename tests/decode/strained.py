@@ -28,15 +28,15 @@ class Strained(Decoder):
         """From now on these ranks run out of memory, at any size."""
         self._short = ranks
 
-    def decode(self, ctx, plan):
+    def decode(self, ctx, plan, **arguments):
         if ctx.group.rank == self._source.get("afar"):
             ctx.roots = []
         for shard in plan["shards"] if self._source.get("chunk_bytes") else ():
             shard["options"]["chunk_bytes"] = self._source["chunk_bytes"]
         if not self._source.get("measure"):
-            return super().decode(ctx, plan)
+            return super().decode(ctx, plan, **arguments)
         with peak_of_tensors() as peak:
-            super().decode(ctx, plan)
+            super().decode(ctx, plan, **arguments)
         return peak[0]
 
 

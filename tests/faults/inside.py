@@ -16,7 +16,6 @@ from splitreel.workers.caller.config import ParallelConfig
 from splitreel.workers.caller.executor import Executor
 from splitreel.workers.caller.model_handle import ModelHandle
 from splitreel.workers.worker.context import ModelRunner
-from support.updates import updated
 
 _updates = ExitStack()
 _large = {}
@@ -44,6 +43,8 @@ class Updater(ModelRunner):
         from comfy.ldm.lightricks import av_model, model
 
         from splitreel.comfyui.worker import adapter
+
+        from ..support.updates import updated
 
         _updates.close()
         adapter._checked_classes.clear()

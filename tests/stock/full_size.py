@@ -4,6 +4,7 @@ from contextlib import contextmanager
 
 import torch
 import torch.distributed as dist
+import torch.distributed._tools.fake_collectives  # sends and receives of fake tensors
 from comfy.ldm.modules.attention import attention_pytorch
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.testing._internal.distributed.fake_pg import FakeStore
@@ -18,7 +19,7 @@ from splitreel.parallel.group import Group
 from splitreel.parallel.layout import Layout, Mesh
 from splitreel.parallel.links import DeviceLink
 from splitreel.parallel.topology import Topology
-from support.without_driver import WithoutDriver
+from support.without_driver import MathAttention, WithoutDriver
 
 CUDA = torch.device("cuda", 0)
 
@@ -32,7 +33,7 @@ def fake_rank(rank, size):
     """Yields its group. A fake tensor has no values, so reading one on the host fails."""
     dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=size)
     try:
-        with FakeTensorMode(allow_non_fake_inputs=True), torch.inference_mode(False), torch.no_grad():
+        with FakeTensorMode(allow_non_fake_inputs=True), torch.inference_mode(False), torch.no_grad(), MathAttention():
             yield Group(DeviceLink(), range(size), rank, CUDA)
     finally:
         dist.destroy_process_group()

@@ -12,7 +12,6 @@ from splitreel.workers.caller import executors
 from splitreel.workers.caller.config import ParallelConfig
 from splitreel.workers.caller.model_handle import ModelHandle
 from splitreel.workers.worker.context import ModelRunner
-from support.updates import updated
 
 _settings = []
 _updates = ExitStack()
@@ -53,6 +52,8 @@ class Inspector(ModelRunner):
         from comfy.ldm.wan.model import WanFeedForward
 
         from splitreel.comfyui.worker import adapter
+
+        from ..support.updates import updated
 
         adapter._checked_classes.clear()
         forward = WanFeedForward.forward

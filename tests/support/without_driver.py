@@ -30,3 +30,12 @@ class WithoutDriver(TorchFunctionMode):
         if result is not None:
             result.fake_device = CUDA
         return result
+
+
+class MathAttention(TorchFunctionMode):
+    """A CUDA build of torch asks the driver which attention kernel suits. A CPU build takes this one."""
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        if func is torch.nn.functional.scaled_dot_product_attention and args[0].is_cuda:
+            return torch.ops.aten._scaled_dot_product_attention_math(*args, **kwargs or {})[0]
+        return func(*args, **kwargs or {})

@@ -84,6 +84,14 @@ class Contender:
     warm_up: Callable[[], Any] = lambda: None  # a short run that loads everything, for `one_after_another`
 
 
+@dataclass(frozen=True)
+class Pair:
+    """A server's two workers, the second of which is to run at half speed."""
+
+    process_ids: Callable[[], Sequence[int]]  # of the first worker, of the second, and of the servers
+    measure_again: Callable[[], None]
+
+
 @dataclass
 class Row:
     job: str
@@ -99,22 +107,25 @@ class Row:
 
 
 def race(
-    settings: Settings, job: str, baseline: Contender, *others: Contender, short: bool = False, is_unequal: bool = False
+    settings: Settings,
+    job: str,
+    baseline: Contender,
+    *others: Contender,
+    short: bool = False,
+    unequal: Pair | None = None,
 ) -> list[Row]:
     """A row for the baseline and one for each other contender. An untimed first round loads and compares.
 
     On CPUs, the cores that a contender leaves free are kept busy, so the limit for N workers is N. With
-    `is_unequal`, the second of two workers shares its core with that other work, so the limit is 1.5.
+    `unequal`, the second of two workers shares its core with that other work, so the limit is 1.5.
     """
     contenders = [baseline, *others]
-    with _neighbour(settings, is_unequal) as keep_busy, ExitStack() as stack:
-        if is_unequal:
-            stack.callback(executors.measure_again)
-            stack.enter_context(_on_own_cores(settings))
+    with _neighbour(settings, unequal is not None) as keep_busy, ExitStack() as stack:
+        if unequal:
+            stack.callback(unequal.measure_again)
+            stack.enter_context(_on_own_cores(unequal))
             stack.enter_context(keep_busy(True))
-            for contender in others:
-                contender.run()
-            executors.measure_again()  # as a user would, whom those steps tell that the speeds are off
+            unequal.measure_again()  # as a user would, whom the steps tell that the speeds are off
         expected = baseline.run()
         errors = [None, *(difference(contender.run(), expected) for contender in others)]
         del expected
@@ -127,7 +138,7 @@ def race(
                 width = (
                     contender.parallel_config.device_set().size if contender.parallel_config else contender.processes
                 )
-                with keep_busy(width < settings.workers and not is_unequal):
+                with keep_busy(width < settings.workers and not unequal):
                     times[index].append(_time(settings, contender, rows[index])[0])
     for row, own in zip(rows, times, strict=True):
         ratios = [first / mine for first, mine in zip(times[0], own, strict=True)]
@@ -210,17 +221,16 @@ def _loopback_bytes() -> int:
 
 
 @contextmanager
-def _on_own_cores(settings: Settings) -> Iterator[None]:
-    """Pin the first of two workers, and this process with it, to one half of the cores and the second to the other."""
-    cores = os.sched_getaffinity(0)
-    with executors.running(settings.parallel_config()) as executor:
-        first, second = (worker["pid"] for worker in executor.status()["workers"])
-        for process, half in ((first, 0), (second, 1), (os.getpid(), 0)):
-            _pin(process, _half_of(cores, half))
-        try:
-            yield
-        finally:
-            _pin(os.getpid(), cores)
+def _on_own_cores(pair: Pair) -> Iterator[None]:
+    """Pin the second worker to one half of the cores, and the first worker and the servers to the other."""
+    cores, process_ids = os.sched_getaffinity(0), pair.process_ids()
+    try:
+        for number, process_id in enumerate(process_ids):
+            _pin(process_id, _half_of(cores, int(number == 1)))
+        yield
+    finally:
+        for process_id in process_ids:
+            _pin(process_id, cores)
 
 
 def _half_of(cores: set[int], half: int) -> set[int]:

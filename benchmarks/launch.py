@@ -21,6 +21,7 @@ BENCHMARKS = {
     "scale": True,
     "wan": True,
     "sampling": True,
+    "stages": True,
     "whole_prompt": True,
     "decode_stock": True,
     "pipelines": False,

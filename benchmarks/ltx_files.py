@@ -46,11 +46,15 @@ def write_video_vae(path: Path, family: str, config: dict[str, Any]) -> None:
     save(path, video_vae(family, config, ""), {"vae": config})
 
 
-def convolutional(folder: Path, width: int, layers: int) -> Any:
+def conv_config(width: int, layers: int) -> dict[str, Any]:
     """With LTX-2.3's blocks, of `layers` layers each."""
     config = VAE_CONFIGS["2.3"]
     blocks = [(kind, {"num_layers": layers} if kind == "res_x" else step) for kind, step in config["decoder_blocks"]]
-    return _load(folder, "2.3", config | {"decoder_base_channels": width, "decoder_blocks": blocks})
+    return config | {"decoder_base_channels": width, "decoder_blocks": blocks}
+
+
+def convolutional(folder: Path, width: int, layers: int) -> Any:
+    return _load(folder, "2.3", conv_config(width, layers))
 
 
 def diffusion(folder: Path, head_dim: int, widths: Sequence[int], depths: Sequence[int]) -> Any:

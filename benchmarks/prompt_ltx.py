@@ -11,7 +11,7 @@ _BLOCKS = 2
 # By scale: the first stage's width and height, and the frames.
 _VIDEOS = {1: (640, 352, 121), 4: (320, 192, 113)}
 _SMALL_VIDEO = (64, 64, 9)
-_SIGMAS = ("1, 0.99375, 0.9875, 0.98125, 0.975, 0.909375, 0.725, 0.421875, 0", "0.85, 0.725, 0.4219, 0")
+SIGMAS = ("1, 0.99375, 0.9875, 0.98125, 0.975, 0.909375, 0.725, 0.421875, 0", "0.85, 0.725, 0.4219, 0")
 _FEWER_SIGMAS = ("1, 0.975, 0.725, 0", "0.85, 0")  # for CPUs, in nearly the same proportion
 
 
@@ -53,7 +53,7 @@ def build(graph: Graph, scale: int) -> dict[str, Link]:
     if scale > 1:  # the connectors would pad to 1024 tokens at any scale
         texts = [graph.BenchBareConditioning(conditioning=text) for text in texts]
     positive = graph.LTXVConditioning(positive=texts[0], negative=texts[1], frame_rate=24.0)
-    schedules = _SIGMAS if scale == 1 else _FEWER_SIGMAS
+    schedules = SIGMAS if scale == 1 else _FEWER_SIGMAS
     for stage, sigmas, strength in zip(("first stage", "second stage"), schedules, (0.7, 1.0), strict=True):
         if stage == "second stage":
             graph.stage = "upscaler"

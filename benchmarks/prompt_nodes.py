@@ -71,6 +71,20 @@ class BenchBareConditioning:
         return ([[tensor, {}] for tensor, _ in conditioning],)
 
 
+class BenchRandom:
+    """Noise of a `shape` such as "1 16 3 30 52", as a latent and as an encoded text."""
+
+    RETURN_TYPES, FUNCTION = ("LATENT", "CONDITIONING"), "run"
+
+    @classmethod
+    def INPUT_TYPES(cls) -> dict[str, Any]:
+        return {"required": {"shape": ("STRING",), "seed": ("INT",)}}
+
+    def run(self, shape: str, seed: int) -> tuple[Any, Any]:
+        noise = torch.randn(*map(int, shape.split()), generator=torch.Generator().manual_seed(seed))
+        return {"samples": noise}, [[noise, {}]]
+
+
 class BenchResult:
     """In place of saving a video, whose compression would hide any error."""
 
@@ -78,15 +92,16 @@ class BenchResult:
 
     @classmethod
     def INPUT_TYPES(cls) -> dict[str, Any]:
-        return {"required": {"images": ("IMAGE",), "keep": ("BOOLEAN",)}, "optional": {"audio": ("AUDIO",)}}
+        results = {"images": ("IMAGE",), "audio": ("AUDIO",), "latent": ("LATENT",)}
+        return {"required": {"keep": ("BOOLEAN",)}, "optional": results}
 
-    def run(self, images: torch.Tensor, keep: bool, audio: dict[str, Any] | None = None) -> tuple[()]:
+    def run(self, keep: bool, images: Any = None, audio: Any = None, latent: Any = None) -> tuple[()]:
         if keep:
-            result = [images, audio["waveform"]] if audio else [images]
+            result = [images, audio and audio["waveform"], latent and latent["samples"].unbind()]
             torch.save(result, Path(folder_paths.get_output_directory(), "result.pt"))
         return ()
 
 
 NODE_CLASS_MAPPINGS = {
-    node.__name__: node for node in (BenchLoadClip, BenchLoadSizedVAE, BenchBareConditioning, BenchResult)
+    node.__name__: node for node in (BenchLoadClip, BenchLoadSizedVAE, BenchBareConditioning, BenchRandom, BenchResult)
 }

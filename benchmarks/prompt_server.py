@@ -9,6 +9,7 @@ import socket
 import subprocess
 import sys
 import time
+import urllib.request
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,6 +18,7 @@ from pathlib import Path
 from typing import Any
 
 import aiohttp
+import psutil
 
 from .harness import Settings
 
@@ -44,6 +46,15 @@ class Server:
             if self.process.poll() is not None or time.monotonic() > deadline:
                 raise self._failure("it did not start")
             time.sleep(0.2)
+
+    def worker_ids(self) -> list[int]:
+        """The processes of its one pool, by rank."""
+        workers = [child for child in psutil.Process(self.process.pid).children() if "boot.py" in child.cmdline()[-1]]
+        return [worker.pid for worker in sorted(workers, key=lambda worker: (worker.create_time(), worker.pid))]
+
+    def measure_again(self) -> None:
+        with urllib.request.urlopen(f"{self.url}/splitreel/measure", b"", _START_SECONDS):
+            pass
 
     async def _run(self, prompt: dict[str, Any]) -> tuple[Counter[str], list[str]]:
         async with aiohttp.ClientSession(self.url) as session, session.ws_connect("/ws?clientId=bench") as events:

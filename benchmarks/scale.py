@@ -6,7 +6,6 @@ On GPUs the model has its released width and the job its usual size, with a few 
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -15,7 +14,7 @@ from typing import Any
 import torch
 
 from ..comfyui.shared import installation
-from .decode import conv_blocks
+from .decode import conv_blocks, on_gpu
 from .harness import Contender, Row, Settings, race
 
 SCALE_MODEL = {
@@ -30,19 +29,31 @@ SCALE_MODEL = {
     "connector_attention_head_dim": 32,
     "audio_connector_attention_head_dim": 16,
 }
-_TILES = {"tile_x": 4, "tile_y": 4, "overlap": 1, "tile_t": 8, "overlap_t": 1}
 
 
 @dataclass(frozen=True)
-class _Job:
+class Job:
     sizes: tuple[tuple[int, int, int], tuple[int, int, int]]  # of the two stages
     text_tokens: int
     audio_tokens: int
 
 
-_ON_GPU = _Job(((640, 352, 121), (1280, 704, 121)), 1024, 126)
-_ON_CPU = _Job(((352, 160, 121), (640, 352, 121)), 256, 32)
-_TINY = _Job(((64, 64, 9), (128, 64, 9)), 8, 4)
+_ON_GPU = Job(((640, 352, 121), (1280, 704, 121)), 1024, 126)
+_ON_CPU = Job(((352, 160, 121), (640, 352, 121)), 256, 32)
+_TINY = Job(((64, 64, 9), (128, 64, 9)), 8, 4)
+
+
+def job_for(settings: Settings) -> Job:
+    return _TINY if settings.tiny else _ON_GPU if on_gpu(settings) else _ON_CPU
+
+
+def model_sizes(settings: Settings) -> dict[str, Any]:
+    """What differs from the tiny model. ComfyUI must have been started."""
+    from ..comfyui.families.ltx.tiny import FULL_SIZE
+
+    if settings.tiny:
+        return {}
+    return FULL_SIZE | {"num_layers": 4, "connector_num_layers": 1} if on_gpu(settings) else SCALE_MODEL
 
 
 def run(settings: Settings) -> list[Row]:
@@ -51,20 +62,15 @@ def run(settings: Settings) -> list[Row]:
     installation.start(found.root, settings.device, {"use_pytorch_cross_attention": True})
     from ..comfyui.caller.model_proxy import launch_model
     from ..comfyui.caller.vae_proxy import launch_vae
-    from ..comfyui.families.ltx import tiny as ltx_tiny
     from . import ltx_files, ltx_sampling
 
-    on_gpu = settings.device.type == "cuda"
-    job = _TINY if settings.tiny else _ON_GPU if on_gpu else _ON_CPU
-    changes = ltx_tiny.FULL_SIZE | {"num_layers": 4, "connector_num_layers": 1} if on_gpu else SCALE_MODEL
-    parallel_config = settings.parallel_config()
-    stock = ltx_sampling.load(settings.folder, **({} if settings.tiny else changes))
+    job, parallel_config = job_for(settings), settings.parallel_config()
+    stock = ltx_sampling.load(settings.folder, **model_sizes(settings))
     stock_vae = ltx_files.convolutional(settings.folder, *conv_blocks(settings))
     launched, launched_vae = launch_model(stock, parallel_config), launch_vae(stock_vae, parallel_config)
     sample = partial(ltx_sampling.sample, cfg=1.0, text_tokens=job.text_tokens, audio_tokens=job.audio_tokens)
     width, height, frames = job.sizes[1]
     grid = (frames + 7) // 8, height // 32, width // 32
-    latent = torch.randn(1, 128, *grid, generator=torch.Generator().manual_seed(0))[:, :, :4]
 
     def both_stages(model: Any, vae: Any) -> Any:
         """The latent upscaler does not run on the workers, so plain interpolation stands in for it."""
@@ -83,15 +89,10 @@ def run(settings: Settings) -> list[Row]:
         "second stage": second_stage,
         "both stages and decode": both_stages,
     }
-    if sys.platform == "linux" and not on_gpu and settings.workers == 2 and not settings.throttle:
-        jobs["first stage, one worker at half speed"] = first_stage
-        jobs["second stage, one worker at half speed"] = second_stage
-        jobs["seamless decode, one worker at half speed"] = lambda _, vae: vae.decode(latent)
-        jobs["tiled decode, one worker at half speed"] = lambda _, vae: vae.decode_tiled(latent, **_TILES)
     rows = []
     for name, work in jobs.items():
         if settings.wants(name := f"scale model, {name}"):
             ours = Contender(f"{settings.workers} workers", partial(work, launched, launched_vae), parallel_config)
             baseline = Contender("stock ComfyUI", partial(work, stock, stock_vae))
-            rows += race(settings, name, baseline, ours, is_unequal="half speed" in name)
+            rows += race(settings, name, baseline, ours)
     return rows

@@ -71,6 +71,7 @@ def test_bad_arguments_are_refused_before_anything_runs(words, message, capsys):
         pytest.param("scale", "first stage", marks=pytest.mark.comfyui),
         pytest.param("wan", "", marks=pytest.mark.comfyui),
         pytest.param("sampling", "short", marks=pytest.mark.comfyui),
+        pytest.param("stages", "", marks=pytest.mark.comfyui),
         pytest.param("decode_stock", "small conv", marks=pytest.mark.comfyui),
         pytest.param("released", "", marks=pytest.mark.comfyui),
         ("pipelines", "short"),

@@ -123,7 +123,8 @@ def become_worker(request, stdin, stderr):
     os.environ.clear()
     os.environ.update(request["environment"])
     sys.modules["torch"].seed()  # ranks must not agree by accident
-    sys.modules["numpy"].random.seed()
+    if numpy := sys.modules.get("numpy"):  # gpu-check runs without it
+        numpy.random.seed()
     runpy.run_path(request["script"], run_name="__main__")
 
 

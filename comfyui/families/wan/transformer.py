@@ -85,7 +85,7 @@ class Wan(Family):
     def activation_bytes(self, arguments: Arguments, layout: Layout) -> int:
         work, controls = self.workload(arguments), _controls(arguments)
         by_frame = arguments["timestep"].numel() > work.batch or self.is_variant
-        whole, own = (controls, 2 + controls) if controls else (6 * self.is_variant, 0)
+        whole, own = (controls, 2.3 + controls) if controls else (6 * self.is_variant, 0)
         vectors = whole * work.batch * work.tokens + own * work.own_tokens(layout)
         beside = vectors * self.network.dim * work.element_size
         return beside + _COUNTS.peak_bytes(work, layout, arguments["context"].shape[1], by_frame and layout.workers > 1)

@@ -22,6 +22,7 @@ from ...parallel.packet import NotPlainData, check_plain
 from ...parallel.weights.checkpoint import map_safetensors, read_header
 from ...workers.worker.context import WorkerContext
 from . import installation
+from .weight_identity import weights_of
 
 _CPU = torch.device("cpu")
 
@@ -143,7 +144,7 @@ def mapping_vae(dtype: torch.dtype) -> Iterator[None]:
 def mapping_model() -> Iterator[dict[str, torch.dtype]]:
     """Inside, a loaded diffusion model stays on the host, in its file's tensors and dtypes.
 
-    Yields a dictionary that then holds, by parameter name, the dtype to which ComfyUI would have cast.
+    Yields a dictionary that then holds, for each parameter and buffer, the dtype to which ComfyUI would have cast.
     """
     load, build_linear = comfy.model_base.BaseModel.load_model_weights, nn.Linear.__init__
     dtypes: dict[str, torch.dtype] = {}
@@ -156,7 +157,7 @@ def mapping_model() -> Iterator[dict[str, torch.dtype]]:
 
     def load_mapped(base: Any, weights: dict[str, Any], unet_prefix: str = "", assign: bool = False) -> Any:
         network = base.diffusion_model
-        dtypes.update({name: weight.dtype for name, weight in network.named_parameters()})
+        dtypes.update({name: weight.dtype for name, weight in weights_of(network).items()})
         with _leaving_plain_layers_uncast(network, weights, unet_prefix, dtypes):
             load(base, weights, unet_prefix, assign=True)
         for module in network.modules():

@@ -55,7 +55,7 @@ def describe(patcher: Any) -> EncoderOrigin | None:
         "dtypes": {
             f"{path}.{name}".lstrip("."): getattr(layer, f"{name}_comfy_model_dtype", weight.dtype)
             for path, layer in patcher.model.named_modules()
-            for name, weight in layer.named_parameters(recurse=False)
+            for name, weight in (*layer.named_parameters(recurse=False), *layer.named_buffers(recurse=False))
         },
     }
 

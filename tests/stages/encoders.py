@@ -4,10 +4,13 @@ from pathlib import Path
 
 import comfy.model_management as mm
 import comfy.model_patcher
+import comfy.ops
 import comfy.sd
 import comfy.sd1_clip
 import folder_paths
+import tokenizers
 import torch
+from comfy.text_encoders import gemma4, lt
 from safetensors.torch import load_file, save_file
 from stock import calls, dynamic_vram
 
@@ -23,7 +26,7 @@ from splitreel.workers.caller.config import ParallelConfig
 from support import rigs
 from support.in_server import difference, load_model, noise_image
 
-FILES = {"umt5": ["umt5"], "umt5-fp8": ["umt5-fp8"], "gemma": ["gemma", "projection"]}
+FILES = {"umt5": ["umt5"], "umt5-fp8": ["umt5-fp8"], "gemma": ["gemma", "projection"], "gemma4": ["gemma4"]}
 _held = []
 
 
@@ -34,6 +37,7 @@ def _path(name, folder="text_encoders"):
 def write():
     text_files.write_umt5(_path("umt5"), 96, 6)
     text_files.write_gemma(_path("gemma"), _path("projection"), 32, 2, (128, 64))
+    write_gemma4()
     weights, lora, generator = load_file(_path("umt5")), {}, torch.Generator().manual_seed(0)
     layers = [name.removesuffix(".weight") for name in weights if name.endswith((".q.weight", ".wo.weight"))]
     for layer in [*layers, "shared"]:
@@ -48,6 +52,21 @@ def write():
         weights[f"{layer}.scale_weight"] = scale
     weights["scaled_fp8"] = torch.zeros(0, dtype=torch.float8_e4m3fn)
     save_file(weights, _path("umt5-fp8"), read_header(_path("umt5")).metadata)
+
+
+def write_gemma4():
+    """LTX-2.5's, in one file with its projection. Its scalars are buffers in float32, which ComfyUI's loader rounds."""
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 6, "vocab_size": 128}
+    sizes |= {"num_attention_heads": 2, "num_key_value_heads": 1}
+    model = gemma4.Gemma4Transformer(gemma4.Gemma4_12B_Config(**sizes), "cpu", torch.float32, comfy.ops.manual_cast)
+    projection = lt.DualLinearProjection(32 * 7, 128, 64, operations=comfy.ops.manual_cast)
+    weights = ltx_files.weights_of(randomise(model), "model.")
+    weights |= ltx_files.weights_of(randomise(projection), "text_embedding_projection.")
+    weights |= {name: torch.tensor([0.7]) for name in weights if name.endswith("layer_scalar")}
+    letters = tokenizers.Tokenizer(tokenizers.models.BPE({chr(number): number for number in range(128)}, []))
+    weights["tokenizer_json"] = torch.tensor(list(letters.to_str().encode()), dtype=torch.uint8)
+    weights["model.layers.47.self_attn.q_norm.weight"] = torch.zeros(1)  # by which ComfyUI knows it
+    ltx_files.save(_path("gemma4"), weights, {"type": "LTXV", "options": {"_model_config": sizes}})
 
 
 def write_clip_l():

@@ -88,6 +88,7 @@ def rigged(comfy):
         ("umt5-fp8", plain, plain, 1),
         ("umt5-fp8", plain, lora, 1),
         ("gemma", plain, plain, 1),
+        ("gemma4", plain, plain, 1),
     ],
 )
 def test_workers_encode_what_stock_does(comfy, rigged, name, before, after, entries):

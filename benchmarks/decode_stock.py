@@ -43,19 +43,11 @@ class _FamilyJob:
         return f"{_HOST}, {self.family} {self.work}, {'x'.join(map(str, self.size(settings)))}"
 
     def vae(self, settings: Settings) -> Any:
-        from . import h3_vae_files, ltx_files, wan_files
+        from . import h3_vae_files, ltx_files, vae_files
 
-        path, (width, layers) = settings.folder / f"vae-{self.family}-{self.work}.safetensors", conv_blocks(settings)
         if self.family == "H3":
             h3_vae_files.fit(settings.parallel_config())
-            h3_vae_files.write_vae(path, h3_vae_files.RELEASED if on_gpu(settings) else h3_vae_files.SCALE)
-        elif self.family == "Wan":
-            wan_files.write_vae(path, width=96 if on_gpu(settings) else 24)
-        elif self.work == "encode":
-            ltx_files.write_video_vae(path, "2.3", ltx_files.VAE_CONFIGS["2.3"] | {"encoder_base_channels": width})
-        else:
-            return ltx_files.convolutional(settings.folder, width, layers)
-        return ltx_files.load_vae(path)
+        return ltx_files.load_vae(vae_files.write_vae(self.family, settings))
 
     def race(self, settings: Settings) -> list[Row]:
         from ..comfyui.caller.vae_proxy import launch_vae

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import psutil
 import torch
@@ -23,6 +23,7 @@ from ..workers.caller.config import ParallelConfig
 from ..workers.caller.devices import num_cores
 from ..workers.protocol import Cost
 
+_Size = TypeVar("_Size")
 _SHORT_ROUNDS = 8  # per repeat: a job of a few milliseconds needs more rounds for a steady median
 # Work of the kind that a worker does, because two cores may share their arithmetic units, caches and power budget.
 _NEIGHBOUR = """
@@ -68,6 +69,14 @@ class Settings:
     def threads(self) -> int:
         """Of each worker, and of the baseline."""
         return max(1, num_cores() // len(self.parallel_config().device_set().local))
+
+    @property
+    def divisor(self) -> int:
+        """The released models' width over the scale models'."""
+        return self.pick(1, 4, 32)
+
+    def pick(self, on_gpus: _Size, on_cpus: _Size, tiny: _Size) -> _Size:
+        return tiny if self.tiny else on_gpus if self.device.type == "cuda" else on_cpus
 
     def wants(self, job: str) -> bool:
         return self.only.lower() in job.lower()

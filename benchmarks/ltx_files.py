@@ -34,12 +34,11 @@ VAE_CONFIGS: dict[str, dict[str, Any]] = {
 }
 
 
-def write_transformer(path: Path, family: str, **changes: Any) -> None:
-    save(
-        path,
-        weights_of(ltx_tiny.transformer(family, **changes), PREFIX),
-        {"transformer": ltx_tiny.CONFIGS[family] | changes},
-    )
+def write_transformer(path: Path, family: str, **changes: Any) -> int:
+    """Returns the width of its text."""
+    network = ltx_tiny.transformer(family, **changes)
+    save(path, weights_of(network, PREFIX), {"transformer": ltx_tiny.CONFIGS[family] | changes})
+    return ltx_tiny.text_width(network)
 
 
 def write_video_vae(path: Path, family: str, config: dict[str, Any]) -> None:

@@ -102,6 +102,6 @@ class BenchResult:
         return ()
 
 
-NODE_CLASS_MAPPINGS = {
-    node.__name__: node for node in (BenchLoadClip, BenchLoadSizedVAE, BenchBareConditioning, BenchRandom, BenchResult)
-}
+NODE_CLASS_MAPPINGS = {node.__name__: node for node in (BenchBareConditioning, BenchRandom, BenchResult)}
+# The loaders stand in for ComfyUI's own. As a pack's, their models would be compared with the workers' in full.
+sys.modules["nodes"].NODE_CLASS_MAPPINGS.update({node.__name__: node for node in (BenchLoadClip, BenchLoadSizedVAE)})

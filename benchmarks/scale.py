@@ -44,7 +44,7 @@ _TINY = Job(((64, 64, 9), (128, 64, 9)), 8, 4)
 
 
 def job_for(settings: Settings) -> Job:
-    return _TINY if settings.tiny else _ON_GPU if on_gpu(settings) else _ON_CPU
+    return settings.pick(_ON_GPU, _ON_CPU, _TINY)
 
 
 def model_sizes(settings: Settings) -> dict[str, Any]:

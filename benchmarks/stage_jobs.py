@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import cache, partial
 
-from ..comfyui.families.ltx import tiny as ltx_tiny
-from . import h3_vae_files, ltx_files, prompt_h3, prompt_ltx, scale, wan_files
-from .decode import conv_blocks, on_gpu
+from . import ltx_files, prompt_h3, prompt_ltx, scale
+from .decode import on_gpu
 from .harness import Settings
 from .prompt_client import Build
 from .prompt_graph import Graph, Link, output
+from .vae_files import write_vae
 
 Size = tuple[int, int, int]  # of a latent: frames, height, width
 
@@ -38,10 +38,8 @@ def _sample(graph: Graph, file: str, text: Link, latent: Link, sigmas: str) -> d
 @cache
 def _write_ltx(settings: Settings) -> int:
     """Returns the width of its text."""
-    sizes = scale.model_sizes(settings)
-    ltx_files.write_transformer(settings.folder / "models/diffusion_models/ltx.safetensors", "2.5", **sizes)
-    config = ltx_tiny.CONFIGS["2.5"] | sizes
-    return int(config["cross_attention_dim"] + config["audio_cross_attention_dim"])
+    path = settings.folder / "models/diffusion_models/ltx.safetensors"
+    return ltx_files.write_transformer(path, "2.5", **scale.model_sizes(settings))
 
 
 def _ltx_stage(stage: int, settings: Settings) -> Build:
@@ -59,7 +57,7 @@ def _ltx_stage(stage: int, settings: Settings) -> Build:
 
 
 def _h3_sampling(settings: Settings) -> Build:
-    divisor = 32 if settings.tiny else 1 if on_gpu(settings) else 4
+    divisor = settings.divisor
     text_width = prompt_h3.write_transformer(settings.folder / "models", divisor)
     width, height, frames = prompt_h3.video_size(divisor)
 
@@ -71,26 +69,9 @@ def _h3_sampling(settings: Settings) -> Build:
     return build
 
 
-@cache
-def _write_vae(family: str, settings: Settings) -> str:
-    path = settings.folder / f"models/vae/{family}.safetensors"
-    if family == "H3":
-        sizes = (
-            h3_vae_files.TINY if settings.tiny else h3_vae_files.RELEASED if on_gpu(settings) else h3_vae_files.SCALE
-        )
-        h3_vae_files.write_vae(path, sizes)
-    elif family == "Wan":
-        wan_files.write_vae(path, width=4 if settings.tiny else 96 if on_gpu(settings) else 24)
-    else:
-        ltx_files.write_video_vae(
-            path, "2.3", ltx_files.conv_config(*(4, 1) if settings.tiny else conv_blocks(settings))
-        )
-    return path.name
-
-
 def _decode(family: str, on_cpus: Size, on_gpus: Size, settings: Settings, is_tiled: bool = False) -> Build:
-    file, channels = _write_vae(family, settings), {"LTX": 128, "Wan": 16, "H3": 24}[family]
-    size = (2, 5, 6) if settings.tiny else on_gpus if on_gpu(settings) else on_cpus
+    file, channels = write_vae(family, settings).name, {"LTX": 128, "Wan": 16, "H3": 24}[family]
+    size = settings.pick(on_gpus, on_cpus, (2, 5, 6))
 
     def build(graph: Graph) -> dict[str, Link]:
         sized = partial(graph.BenchLoadSizedVAE, devices=graph.devices or "")

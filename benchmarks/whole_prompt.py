@@ -21,7 +21,6 @@ from .prompt_client import Client, race_servers
 from .prompt_server import serving
 
 FAMILIES = {"LTX": "prompt_ltx", "Wan": "prompt_wan", "H3": "prompt_h3"}
-_TINY_SCALE = 32
 
 
 def run(settings: Settings) -> list[Row]:
@@ -30,7 +29,6 @@ def run(settings: Settings) -> list[Row]:
         return []
     found = installation.find_installation()
     assert found is not None
-    scale = _TINY_SCALE if settings.tiny else 1 if settings.device.type == "cuda" else 4
     rows = []
     with serving(settings, found.root, False) as stock, serving(settings, found.root, True) as launched:
         installation.start(found.root, torch.device("cpu"), {})
@@ -39,8 +37,8 @@ def run(settings: Settings) -> list[Row]:
             Image.fromarray(pixels).resize((640, 352)).save(settings.folder / "input" / f"{number}.png")
         for job, name in jobs.items():
             family = importlib.import_module(f"{__package__}.{name}")
-            family.write(settings.folder / "models", scale)
-            build = partial(family.build, scale=scale)
+            family.write(settings.folder / "models", settings.divisor)
+            build = partial(family.build, scale=settings.divisor)
             rows += _race(settings, job, Client(stock, build, None), Client(launched, build, settings.devices))
     return rows
 

@@ -56,8 +56,10 @@ def _run(name: str, settings: Settings, in_comfyui: bool) -> Any:
     environment = dict(os.environ)
     if not name.startswith("decode"):  # those measure memory too
         environment.update(KEEP_FREED_MEMORY)
-    if settings.throttle:  # GPUs would otherwise talk past the loopback device
+    if settings.throttle:  # workers would otherwise talk past the loopback device
         environment.update(NCCL_P2P_DISABLE="1", NCCL_SHM_DISABLE="1")
+        if settings.device.type == "cpu":
+            environment.update(SPLITREEL_BACKEND="gloo")
     with tempfile.TemporaryDirectory(prefix="splitreel-bench-") as folder:
         fields = json.dumps(dataclasses.asdict(settings) | {"folder": folder})
         command = [*_on_link(settings.throttle), python, str(Path(__file__).with_name("boot.py")), name, fields]

@@ -128,18 +128,13 @@ def open_links(
 
 
 def usable_backends() -> list[str]:
-    """What to try for workers on GPUs, in order. Windows builds of torch lack NCCL."""
+    """What to try, in order. Windows builds of torch lack NCCL, and macOS lacks the shared link's kind of memory."""
     wanted = variables.get("SPLITREEL_BACKEND", "").lower()
     if wanted == "gloo":
         return ["gloo"]
     nccl = ["nccl"] if "NCCL_P2P_DISABLE" in variables else ["nccl", NCCL_WITHOUT_P2P]
     has_nccl = wanted != "shared" and dist.is_available() and dist.is_nccl_available()
-    return [*(nccl if has_nccl else []), SHARED, "gloo"]
-
-
-def shares_memory(on_gpus: bool) -> bool:
-    """Whether the workers of one host may link through shared memory, which needs nothing of torch.distributed."""
-    return variables.get("SPLITREEL_BACKEND", "").lower() == "shared" or (on_gpus and SHARED in usable_backends())
+    return [*(nccl if has_nccl else []), *([] if sys.platform == "darwin" else [SHARED]), "gloo"]
 
 
 @functools.cache

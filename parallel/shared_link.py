@@ -2,7 +2,8 @@
 
 Each ordered pair of ranks has a few slots in one region of shared, pinned memory. At each end a thread copies between
 the slots and the device, on a stream of its own. So messages travel while the device computes, and nothing blocks the
-thread that queues its work.
+thread that queues its work. On a CPU that thread would only take the core from the work, so a message that need not
+wait is copied at once.
 """
 
 from __future__ import annotations
@@ -14,7 +15,7 @@ import secrets
 import sys
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 
 import torch
 
@@ -25,7 +26,8 @@ _BYTES_PER_RANK = 1 << 24  # of one link, for all that a rank sends
 _PAGE = 4096
 # A lane's first page holds these counters, in cache lines of their own, and then each slot's message length.
 _WRITTEN, _READ, _LENGTHS = 0, 16, 32
-_QUICK_POLLS, _POLL_SECONDS = 2000, (2e-5, 1e-3)
+# A pause between polls is this share of the wait so far, within these bounds. Each poll takes the interpreter's lock.
+_PAUSE_SHARE, _PAUSE_SECONDS = 1 / 32, (2e-5, 1e-3)
 
 
 @contextlib.contextmanager
@@ -69,13 +71,11 @@ class SharedLink:
     def start(self, sends: Transfers, recvs: Transfers) -> Callable[[], None]:
         # Queued kernels may still be writing what is sent, or reading the memory that is to receive.
         ready = torch.cuda.current_stream(self._device).record_event() if self._device.type == "cuda" else None
-        outgoing = [(self._outgoing[peer], tensor) for peer, tensor in sends]
-        incoming = [(self._incoming[peer], tensor) for peer, tensor in recvs]
-        moving = [lane.thread.submit(lane.send, tensor, ready) for lane, tensor in outgoing]
-        moving += [lane.thread.submit(lane.receive, tensor, ready) for lane, tensor in incoming]
+        moving = [self._outgoing[peer].start_sending(tensor, ready) for peer, tensor in sends]
+        moving += [self._incoming[peer].start_receiving(tensor, ready) for peer, tensor in recvs]
 
         def wait() -> None:
-            for each in reversed(moving):
+            for each in filter(None, reversed(moving)):
                 each.result()
 
         return wait
@@ -91,25 +91,46 @@ class _Lane:
         self._counters = memory[:_PAGE].cast("q")
         self._slots = torch.frombuffer(memory[_PAGE:], dtype=torch.uint8).view(_SLOTS, -1)
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
-        self.thread = ThreadPoolExecutor(1, "splitreel-link", self._enter_stream)
+        self._thread = ThreadPoolExecutor(1, "splitreel-link", self._enter_stream)
+        self._latest: Future[None] | None = None
         if self._stream:
             torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(self._slots.data_ptr(), self._slots.nbytes, 0))
 
+    def start_sending(self, message: torch.Tensor, ready: torch.cuda.Event | None) -> Future[None] | None:
+        return self._start(self._send, message, ready, lambda: _SLOTS - self._filled())
+
+    def start_receiving(self, message: torch.Tensor, ready: torch.cuda.Event | None) -> Future[None] | None:
+        return self._start(self._receive, message, ready, self._filled)
+
+    def _start(
+        self, move: Callable[..., None], message: torch.Tensor, ready: torch.cuda.Event | None, slots: Callable[[], int]
+    ) -> Future[None] | None:
+        """None if the message has moved already. `slots` counts those that `move` could use now."""
+        is_idle = self._latest is None or self._latest.done()
+        if not self._stream and is_idle and len(message) <= slots() * self._slots.shape[1]:
+            move(message, ready)
+            return None
+        self._latest = self._thread.submit(move, message, ready)
+        return self._latest
+
+    def _filled(self) -> int:
+        return self._counters[_WRITTEN] - self._counters[_READ]
+
     @torch.inference_mode()
-    def send(self, message: torch.Tensor, ready: torch.cuda.Event | None) -> None:
+    def _send(self, message: torch.Tensor, ready: torch.cuda.Event | None) -> None:
         counters = self._counters
         for piece in message.split(self._slots.shape[1]):
-            _poll(lambda: counters[_WRITTEN] - counters[_READ] < _SLOTS)
+            _poll(lambda: self._filled() < _SLOTS)
             slot = counters[_WRITTEN] % _SLOTS
             self._copy(self._slots[slot, : len(piece)], piece, ready)
             counters[_LENGTHS + slot] = len(message)
             counters[_WRITTEN] += 1
 
     @torch.inference_mode()
-    def receive(self, message: torch.Tensor, ready: torch.cuda.Event | None) -> None:
+    def _receive(self, message: torch.Tensor, ready: torch.cuda.Event | None) -> None:
         counters = self._counters
         for piece in message.split(self._slots.shape[1]):
-            _poll(lambda: counters[_WRITTEN] > counters[_READ])
+            _poll(lambda: self._filled() > 0)
             slot = counters[_READ] % _SLOTS
             if counters[_LENGTHS + slot] != len(message):
                 raise RuntimeError(f"a peer sent {counters[_LENGTHS + slot]} bytes where {len(message)} were due")
@@ -135,7 +156,6 @@ def _lane_bytes(size: int) -> int:
 
 def _poll(is_due: Callable[[], bool]) -> None:
     """The caller's watchdog is the deadline: it ends a pool whose ranks wait in vain."""
-    polls = 0
+    start, (shortest, longest) = time.perf_counter(), _PAUSE_SECONDS
     while not is_due():
-        polls += 1
-        time.sleep(_POLL_SECONDS[polls > _QUICK_POLLS])
+        time.sleep(min(max(_PAUSE_SHARE * (time.perf_counter() - start), shortest), longest))

@@ -52,7 +52,7 @@ def test_workers_go_busy_and_idle(front_end, server, tmp_path):
         len(server.get("/splitreel/status")["pools"][0]["workers"][0]["timeline"]), abs=2
     )
     expect(view.locator("dl")).to_contain_text("<i>ring</i> on 2 workersas <b>asked</b>")
-    expect(view.locator("dl")).to_contain_text(re.compile(r"kernel\w+.*linkgloo.*B/s"))
+    expect(view.locator("dl")).to_contain_text(re.compile(r"kernel\w+.*linkshared memory.*B/s"))
 
 
 def test_an_error_is_shown_as_text(front_end, server):
@@ -123,6 +123,7 @@ def cluster(server, folder):
             host.wait(30)
 
 
+@pytest.mark.release
 def test_each_host_of_a_cluster_shows_with_its_link(front_end, server, tmp_path):
     view = pool_view(front_end, "cluster:home")
     attic = view.locator(".splitreel-host", has_text="attic")

@@ -38,7 +38,7 @@ def check_toy(model):
 def test_the_backend_suits_the_devices(devices):
     link = executors.executor_for(ParallelConfig(devices).device_set()).status()["link"]
     on_nccl = devices == "0,1" and torch.distributed.is_nccl_available()
-    assert link == ("nccl" if on_nccl else "gloo" if devices == "cpu:2" else "shared memory")
+    assert link == ("nccl" if on_nccl else "shared memory")
 
 
 @pytest.mark.parametrize("layout", ["ulysses=2", "ulysses=2 chunks=3", "ring=2 chunks=2", "ring=2 relay"])

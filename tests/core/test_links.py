@@ -1,8 +1,9 @@
-"""The staged link and NCCL's habits, on rigs."""
+"""gloo's link, staged or not, and NCCL's habits, on rigs."""
 
 import time
 from contextlib import closing
 
+import psutil
 import pytest
 import torch
 
@@ -14,7 +15,16 @@ from splitreel.workers.caller.model_handle import ModelHandle
 from support import rigs
 from support.lagging_link import LaggingLink
 
+pytestmark = pytest.mark.usefixtures("on_gloo")
+
 TRANSFERS = "tests.core.runners:Transfers"
+
+
+def test_a_pool_listens_on_loopback_alone(workers):
+    pool = ModelHandle(workers(2), "tests.core.runners:Probe", {})
+    processes = [psutil.Process(), *(psutil.Process(each["pid"]) for each in pool.call("identity"))]
+    listening = [c for p in processes for c in p.net_connections() if c.status == psutil.CONN_LISTEN]
+    assert {connection.laddr.ip for connection in listening} == {"127.0.0.1"}
 
 
 def test_views_of_one_tensor_that_differ_in_length_are_staged_apart(workers):

@@ -8,7 +8,6 @@ import sys
 import threading
 import weakref
 
-import psutil
 import pytest
 import torch
 from core.toy import ADAPTER, WIDTH
@@ -108,13 +107,6 @@ def test_conditioning_is_told_apart_by_its_last_bit_wherever_it_lies_in_memory(l
     other = torch.cat([whole[2:], -whole[:1]])[:length]  # -0.0
     texts = (whole[:length], whole[1:], other)
     assert [len(input_cache.prepare({"text": Reused(text)}).new) for text in texts] == [1, 0, length > 0]
-
-
-def test_a_pool_listens_on_loopback_alone(workers):
-    pool = ModelHandle(workers(2), PROBE, {})
-    processes = [psutil.Process(), *(psutil.Process(each["pid"]) for each in pool.call("identity"))]
-    listening = [c for p in processes for c in p.net_connections() if c.status == psutil.CONN_LISTEN]
-    assert {connection.laddr.ip for connection in listening} == {"127.0.0.1"}
 
 
 def test_a_model_that_nobody_uses_leaves_when_the_next_arrives(workers):

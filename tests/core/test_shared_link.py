@@ -1,4 +1,4 @@
-"""The link through shared memory, which GPUs use where there is no NCCL, on CPU workers under the strict rig."""
+"""The link through shared memory, which one host uses where it has no NCCL, on CPU workers under the strict rig."""
 
 import socket
 from contextlib import closing
@@ -21,14 +21,10 @@ PROBE = "tests.core.runners:Probe"
 
 
 @pytest.fixture(scope="module")
-def probe():
-    handle = ModelHandle(ParallelConfig("cpu:3"), PROBE, {})
-    handle.executor.stop()
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("SPLITREEL_BACKEND", "shared")
-        handle.call("identity")
-        yield handle
-    handle.executor.stop()
+def probe(workers):
+    handle = ModelHandle(workers(3), PROBE, {})
+    handle.call("identity")
+    return handle
 
 
 def test_workers_open_no_port(probe):
@@ -71,3 +67,14 @@ def test_messages_travel_before_anybody_waits_and_a_wrong_length_is_an_error():
     first.start([(1, sent[:5])], [])()
     with pytest.raises(RuntimeError, match="sent 5 bytes where 6 were due"):
         second.start([], [(0, received[:6])])()
+
+
+def test_a_short_message_does_not_overtake_a_long_one():
+    with new_region(2) as region:
+        first, second = (open_shared_links(region, rank, 2, torch.device("cpu"))[0] for rank in range(2))
+    sent = [torch.full((length,), n, dtype=torch.uint8) for n, length in enumerate([9, 30_000_000, 9, 9, 9, 9, 9] * 3)]
+    received = [torch.empty_like(each) for each in sent]
+    waits = [first.start([(1, each)], []) for each in sent] + [second.start([], [(0, each)]) for each in received]
+    for wait in reversed(waits):
+        wait()
+    assert all(map(torch.equal, sent, received))

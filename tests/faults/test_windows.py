@@ -66,6 +66,8 @@ def test_a_torch_without_gloos_transport_gets_one_worker_and_a_notice(monkeypatc
     monkeypatch.setattr(torch.distributed, "ProcessGroupGloo", SimpleNamespace(create_device=unsupported))
     links.why_unlinkable.cache_clear()
     request.addfinalizer(links.why_unlinkable.cache_clear)
+    assert (ParallelConfig("cpu:2").device_set().size, ParallelConfig("cpu:2").notice()) == (2, None)
+    monkeypatch.setenv("SPLITREEL_BACKEND", "gloo")
     assert ParallelConfig("cpu:2").device_set().size == 1
     assert "Only one worker runs" in ParallelConfig("cpu:2").notice() and "2.11" in ParallelConfig("cpu:2").notice()
     assert ParallelConfig("cpu:1").notice() is None
@@ -77,7 +79,8 @@ def test_gpus_need_no_gloo_to_link(monkeypatch):
     assert (ParallelConfig("auto").device_set().size, ParallelConfig("auto").notice()) == (2, None)
 
 
-def test_one_worker_runs_without_torch_distributed(tmp_path, monkeypatch):
+@pytest.mark.release
+def test_workers_run_without_torch_distributed(tmp_path, monkeypatch):
     (tmp_path / "sitecustomize.py").write_text(WITHOUT_DISTRIBUTED)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
     program = """
@@ -86,6 +89,9 @@ assert not torch.distributed.is_available()
 with splitreel.Workers("cpu:2") as workers:
     print(len(workers.status()["workers"]), workers.status()["state"])
 """
+    ran = subprocess.run([sys.executable, "-c", program], cwd=tmp_path, capture_output=True, text=True, timeout=180)
+    assert ran.stdout.split() == ["2", "idle"], ran.stderr
+    monkeypatch.setenv("SPLITREEL_BACKEND", "gloo")
     ran = subprocess.run([sys.executable, "-c", program], cwd=tmp_path, capture_output=True, text=True, timeout=180)
     assert ran.stdout.split() == ["1", "idle"], ran.stderr
     assert "Only one worker runs, because torch" in ran.stderr

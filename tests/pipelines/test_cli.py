@@ -250,7 +250,7 @@ def test_doctor_reports_workers_and_a_fix_for_each_problem(splitreel, workers, m
     code, out, _ = splitreel("doctor", "--devices", "cpu:2", "--json")
     report = json.loads(out)
     assert [worker["device"] for worker in report["pool"]["workers"]] == ["cpu", "cpu"]
-    assert report["pool"]["link"] == "gloo" and report["pool"]["bandwidth"] > 0
+    assert report["pool"]["link"] == "shared memory" and report["pool"]["bandwidth"] > 0
     assert code == 1
     assert {"what": "ComfyUI 0.9.2 is older than 0.33.", "fix": "Update ComfyUI.", "fatal": True} in report["problems"]
 

@@ -59,7 +59,7 @@ class ParallelConfig:
     def device_set(self) -> DeviceSet:
         """The workers that `devices` asks for, or the first of them alone where torch cannot link them."""
         device_set = self._asked_for()
-        needs_gloo = device_set.cluster or not links.shares_memory(bool(device_set.gpus))
+        needs_gloo = device_set.cluster or links.SHARED not in links.usable_backends()
         if device_set.size == 1 or not needs_gloo or (obstacle := links.why_unlinkable()) is None:
             return device_set
         if device_set.cluster:

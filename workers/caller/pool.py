@@ -13,7 +13,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from ...parallel.links import NCCL_WITHOUT_P2P, SHARED, shares_memory
+from ...parallel.links import NCCL_WITHOUT_P2P, SHARED
 from ...parallel.packet import Packet
 from ...parallel.shared_link import new_region
 from ...parallel.timings import Paces
@@ -167,7 +167,7 @@ class Pool:
         possible = {"gloo"}
         if on_gpus and len(set(seats)) == len(seats):
             possible |= {"nccl", NCCL_WITHOUT_P2P}
-        if not self.device_set.cluster and shares_memory(on_gpus):
+        if not self.device_set.cluster:
             possible.add(SHARED)
         self.backend = next(each for each in backends if each in possible) if len(seats) > 1 else "none"
         store = None if self.backend in ("none", SHARED) else (address, self._open_store(address))

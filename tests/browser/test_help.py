@@ -10,6 +10,7 @@ from support.comfy_server import PACK
 
 
 @pytest.mark.comfyui
+@pytest.mark.release
 def test_every_node_explains_itself(comfy):
     ours = {name: node for name, node in comfy.get("/object_info").items() if name.startswith("Splitreel")}
     assert ours.keys() == {path.stem for path in (PACK / "web/docs").iterdir()}

@@ -80,6 +80,7 @@ def test_the_foot_follows_each_run_of_its_own_tab(front_end, server, tmp_path):
     expect(line).to_have_text("Not used in the last run")
 
 
+@pytest.mark.release
 def test_a_subgraph_is_marked_with_what_became_of_its_launcher(front_end, server):
     show(front_end, sampling(server, bypass_lora))
     into_subgraph(front_end, LAUNCHER, "LoraLoaderBypassModelOnly")
@@ -98,6 +99,7 @@ def test_a_subgraph_is_marked_with_what_became_of_its_launcher(front_end, server
     expect_badges(front_end, "split over 2 workers")
 
 
+@pytest.mark.release
 def test_the_notice_of_an_automatic_launcher_waits_for_its_tab_and_a_bypassed_launcher_stays_so(
     front_end, server, tmp_path
 ):
@@ -220,6 +222,7 @@ def test_a_fine_tune_of_any_name_gains_its_launcher(front_end):
     assert add_launcher(front_end).startswith("Added 1 launcher")
 
 
+@pytest.mark.release
 def test_the_panel_keeps_its_elements_stays_busy_between_calls_and_remembers_a_dismissal(front_end, server, tmp_path):
     with pytest.raises(PromptFailed):
         server.wait(start(server, "cpu:2", "fail", text="an error to copy"))

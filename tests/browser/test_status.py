@@ -43,6 +43,7 @@ def sampling(server, before=None, **options):
     return graph
 
 
+@pytest.mark.release
 def test_a_failed_check_replaces_the_verdict_which_survives_a_switch_of_tabs(front_end, server):
     front_end.open(template(SETUP_CHECK), "check")
     verdict = front_end.page.locator(".splitreel-foot")
@@ -83,6 +84,7 @@ def test_a_cancelled_run_and_a_failed_run_say_so(front_end, server):
     expect(line).to_have_text("This run failed")
 
 
+@pytest.mark.release
 def test_a_run_that_only_decodes_shows_no_earlier_layout(front_end, server):
     server.run(sampling(server).prompt)
     graph = LtxGraph("2.3", SPLIT)
@@ -115,6 +117,7 @@ def test_stop_asks_while_a_stock_node_runs_and_that_run_starts_no_workers(front_
     assert (after["starts"], after["last_error"]) == (before["starts"], before["last_error"])
 
 
+@pytest.mark.release
 def test_a_stop_is_no_error_an_error_can_be_dismissed_and_an_idle_pool_has_idle_workers(front_end, server):
     prompt, before = start_sampling(server, SPLIT)
     server.post("/splitreel/stop")
@@ -133,6 +136,7 @@ def test_a_stop_is_no_error_an_error_can_be_dismissed_and_an_idle_pool_has_idle_
     expect(error).to_have_count(0)
 
 
+@pytest.mark.release
 def test_the_refiner_template_keeps_a_portrait_video_upright(server):
     prompt = shrunk(twin(REFINER), REFINER)
     for node_id, node in nodes_of(prompt, "SplitreelRefine").items():

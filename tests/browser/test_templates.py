@@ -88,6 +88,7 @@ def test_the_set_up_check_runs_from_the_template_browser(front_end, server):
         assert video.streams.video[0].frames > 1 and video.streams.audio
 
 
+@pytest.mark.release
 def test_a_saved_workflow_comes_back_with_its_values(front_end, server):
     page = front_end.page
     front_end.open(template("MAGI-2 image to video with refiner"), "mine")

@@ -44,6 +44,7 @@ def saved_video(server, prompt):
 
 
 @pytest.mark.parametrize("name", [name for name in NAMES if name != SETUP_CHECK])
+@pytest.mark.release_except("two-stage", "H3", "Wan", "pipeline")
 def test_a_twin_saves_a_video(server, name):
     if name.startswith("MiniMax H3"):
         server.call("stock.h3_templates:prepare", devices="cpu:2")
@@ -54,6 +55,7 @@ def test_a_twin_saves_a_video(server, name):
     assert all(worker["timeline"][-1][1] > start for worker in pool["workers"])
 
 
+@pytest.mark.release
 def test_a_twin_runs_on_one_device_with_its_launcher_as_shared(server):
     name = "LTX-2.5 text to video"
     assert saved_video(server, shrunk(twin(name), name, devices=None)) == VIDEOS[name]

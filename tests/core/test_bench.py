@@ -34,12 +34,14 @@ def rows(workers):
     return race(Settings("cpu:2", repeats=2), "sums", Contender("alone", lambda: 2 * value + 1.5), twice)
 
 
+@pytest.mark.release
 def test_a_row_has_the_error_and_each_workers_counts_over_all_calls(rows):
     assert [(row.contender, row.error) for row in rows] == [("alone", None), ("workers", 0.5)]
     assert [(worker["collectives"], worker["bytes_sent"]) for worker in rows[1].workers] == [(6, 6000)] * 2
     assert "6/6" in report.as_text(rows)
 
 
+@pytest.mark.release
 def test_bench_prints_json_with_the_hardware_and_draws_a_plot(rows, monkeypatch, tmp_path, capsys):
     monkeypatch.setattr(bench, "run_benchmark", lambda name, settings: rows)
     monkeypatch.setenv("COMFYUI_DIR", str(tmp_path))  # without ComfyUI, diffusers' model is replayed

@@ -47,6 +47,7 @@ def attention(workers):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.release_except("chunks=2")
 def test_self_attention_equals_plain_attention_with_any_shares(attention, layout):
     @SEEDED
     @given(TOKENS, HEADS, st.sampled_from(["full", "packed", "bias"]), st.integers(0, 2), st.booleans(), st.data())

@@ -53,6 +53,7 @@ def run(model, **more):
     return ToyAdapter.merge(shards, {"x": X}), [len(tokens) for _, tokens, _ in shards]
 
 
+@pytest.mark.release
 def test_shares_follow_the_kept_speeds_through_load_and_restarts_until_they_are_measured_again(model, file):
     """The sleeps are far longer than the arithmetic."""
     first, even = run(model)
@@ -76,6 +77,7 @@ def test_shares_follow_the_kept_speeds_through_load_and_restarts_until_they_are_
     assert (model.executor.pool.speeds, file.read_bytes()) == (speeds, kept)
 
 
+@pytest.mark.release
 def test_a_link_that_was_measured_under_load_is_doubted_at_the_next_start(model, file):
     edit(file, bandwidth=1e3)
     assert run(model)[1] == [1024]

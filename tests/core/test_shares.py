@@ -36,6 +36,7 @@ def test_runs_cover_everything_once_and_no_other_cut_ends_sooner(total, speeds, 
 
 
 @pytest.mark.parametrize("weights", ["auto", "shard"])
+@pytest.mark.release_except("shard")
 def test_any_shares_give_the_plain_result_though_they_change_at_every_step(workers, weights):
     families = ["ulysses=2", "ulysses=3 chunks=2", "ring=2 chunks=2", "ring=3", "batch=2", ""]
 

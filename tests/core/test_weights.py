@@ -48,6 +48,7 @@ def step(model, x=X):
 
 @pytest.mark.parametrize("weights", MODES)
 @pytest.mark.parametrize("layout", ["ulysses=3 chunks=2", "ring=3", "batch=2"])
+@pytest.mark.release_except("ulysses=3")
 def test_every_mode_gives_the_plain_result_and_survives_a_cancel(toy, weights, layout):
     model = toy(3, capacity=[WHOLE * 3 // 4] * 3, weights=weights, layout=layout)
     step(model)

@@ -124,6 +124,7 @@ def test_convolutional_tiles_in_space_and_time(workers, kind, counts):
 
 
 @pytest.mark.parametrize(("kind", "counts"), [("one-step", [1, 2, 3, 4]), ("two-step", [3, 4])])
+@pytest.mark.release_except("one-step")
 def test_diffusion_tiles_with_remnants_that_join_their_neighbours(workers, kind, counts):
     model = build(kind)
     model.enable_tiling(**DIFFUSION_TILES)
@@ -178,6 +179,7 @@ def test_the_global_generator_and_a_list_of_generators(workers, seeds, tiled):
     compare(model, latent(2, 3, 5, batch=2), [workers(2)], seeds)
 
 
+@pytest.mark.release
 def test_the_kernel_equals_diffusers_own_masked_attention(workers):
     model = build_diffusion_decoder()  # with diffusers' default processor
     compare(model, latent(2, 3, 3), [workers(2)])
@@ -264,6 +266,7 @@ def cramp(monkeypatch, limit, bandwidth=1e9):
 
 
 @pytest.mark.parametrize(("kind", "limit"), [("ltx-2.0", 150_000), ("one-step", 75_000)])
+@pytest.mark.release_except("ltx-2.0")
 def test_a_share_that_does_not_fit_falls_back_to_tiles_and_says_so(workers, monkeypatch, caplog, kind, limit):
     model, z = build(kind), latent(2, 6, 16)
     cramp(monkeypatch, limit)

@@ -63,6 +63,7 @@ def test_a_batch_of_videos_is_dealt_out(same):
 
 
 @pytest.mark.parametrize(("name", "cell"), [("2.3", 32), ("wan 2.1", 8), ("wan 2.2", 16)])
+@pytest.mark.release_except("2.3")
 def test_a_tiled_encode_makes_stocks_tiles(same, name, cell):
     options = {"tile_x": 3 * cell, "tile_y": 3 * cell, "overlap": cell, "tile_t": 16, "overlap_t": 8}
     assert " tiles on 2 workers" in same(name, "encode_tiled", [25, 4 * cell, 5 * cell], [2], options=options)[0]

@@ -37,6 +37,7 @@ def test_plain_decode_is_seamless_at_odd_sizes(same, name):
 
 
 @pytest.mark.parametrize("name", ["2.3", "2.5-video-vae"])
+@pytest.mark.release_except("2.3")
 def test_shares_of_any_proportion_are_seamless(call, name):
     assert max(call("with_uneven_shares", name=name, shape=[1, 1, 5, 7])) <= 1e-4
 
@@ -56,6 +57,7 @@ def test_a_batch_that_draws_noise_from_the_global_generator(call):
 
 
 @pytest.mark.parametrize(("name", "shape"), [("2.3", [1, 2, 12, 12]), ("2.5-video-vae", [1, 1, 6, 16])])
+@pytest.mark.release_except("2.3")
 def test_each_of_two_workers_needs_at_most_65_percent_of_stocks_memory(call, name, shape):
     assert 0.1 < call("memory_share", name=name, shape=shape) <= 0.65
 
@@ -92,6 +94,7 @@ def test_a_norm_over_the_whole_picture_is_not_split(same):
 
 
 @pytest.mark.parametrize("name", ["video", "2.0", "2.3", "coarse"])
+@pytest.mark.release_except("video", "2.3")
 def test_tiled_decode_makes_stocks_tiles(same, name):
     assert all(" tiles" in note for note in same(name, [1, 3, 2, 3], EVERYONE, tiling=TILES))
 

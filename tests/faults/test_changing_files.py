@@ -120,6 +120,7 @@ def run_on(comfy, checkpoint, launcher, keep, seed):
 @pytest.mark.comfyui
 @pytest.mark.parametrize("first", [None, LAUNCHER], ids=["launcher added later", "launcher there"])
 @pytest.mark.parametrize("by_rename", [True, False], ids=["renamed", "in place"])
+@pytest.mark.release_except("renamed-launcher there")
 def test_a_stock_graph_keeps_comfyuis_weights_until_it_loads_the_new_ones(comfy, checkpoint, first, by_rename):
     seed, data = comfy.fresh_seed(), bytearray(checkpoint.read_bytes())
     run_on(comfy, checkpoint, first, "before", seed)

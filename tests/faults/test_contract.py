@@ -43,6 +43,7 @@ def hurry(monkeypatch, probe, **seconds):
         ("leave", r"rank 0 \(cpu\): it waited 2 s for data that never came.*ranks disagree"),
     ],
 )
+@pytest.mark.release_except("raise", "kill", "hang")
 def test_one_ranks_fault_fails_the_job_and_ends_every_worker(probe, monkeypatch, fault, message):
     hurry(monkeypatch, probe, **{{"stop": "silence", "hang": "progress", "leave": "link"}.get(fault, "grace"): 2})
     with pytest.raises(WorkerError, match=message):
@@ -70,6 +71,7 @@ def test_a_message_left_over_never_reaches_the_next_job(probe):
         probe.call("stray")
 
 
+@pytest.mark.release
 def test_neither_a_slow_rank_nor_a_long_rest_is_a_failure(probe, monkeypatch):
     hurry(monkeypatch, probe, silence=2, link=1, grace=1)
     probe.call("total", {"value": ONES, "fault": "slow", "ranks": [1]})
@@ -109,6 +111,7 @@ def test_when_one_rank_dies_at_the_start_the_others_go_too(probe, monkeypatch):
     assert_gone([process.pid for process in started])
 
 
+@pytest.mark.release
 def test_workers_outlive_the_thread_that_started_them_and_leave_no_descriptor_behind(probe):
     probe.executor.stop()
     time.sleep(0.5)

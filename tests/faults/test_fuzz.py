@@ -115,6 +115,7 @@ PARSERS["magi2"][0].append(json.dumps(STRUCTURED))  # with a place for every wor
 
 
 @pytest.mark.parametrize("name", PARSERS)
+@pytest.mark.release_except("devices", "layouts", "clusters", "messages", "headers")
 def test_only_clean_refusals(name, tmp_path):
     (samples, parse), dice, refused = PARSERS[name], random.Random(name), 0
     tracemalloc.start()

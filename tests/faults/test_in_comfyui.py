@@ -40,6 +40,7 @@ def test_a_killed_worker_is_reported(comfy):
     assert_next_prompt_is_right(comfy, TWO)
 
 
+@pytest.mark.release
 def test_a_stopped_worker_is_reported_at_the_deadline(comfy):
     comfy.call("faults.inside:set_silence", devices="cpu:2", seconds=4)
     prompt, pool = start_sampling(comfy, TWO)
@@ -50,6 +51,7 @@ def test_a_stopped_worker_is_reported_at_the_deadline(comfy):
 
 
 @pytest.mark.parametrize("update", ["mixes_tokens", "new_signature", "ignores_override"])
+@pytest.mark.release_except("mixes_tokens")
 def test_an_update_that_changes_the_model_is_named_and_gives_no_video(comfy, update):
     comfy.call("faults.inside:update_workers", update=update)
     try:
@@ -60,6 +62,7 @@ def test_an_update_that_changes_the_model_is_named_and_gives_no_video(comfy, upd
     assert_next_prompt_is_right(comfy, TWO)
 
 
+@pytest.mark.release
 def test_a_killed_server_leaves_nothing_behind(comfy, tmp_path):
     with ComfyServer(tmp_path, environment={"SPLITREEL_TEST_FORK": "0"}, models_from=comfy.models, lent=()) as doomed:
         files = set(os.listdir("/dev/shm"))

@@ -37,6 +37,7 @@ print(probe.call("total", {"value": torch.ones(10**5)})[1].sum().item(), *probe.
 
 
 @pytest.mark.skipif(sys.version_info < (3, 11), reason="._pth files need Windows or Python 3.11")
+@pytest.mark.release
 def test_an_embedded_python_starts_the_copy_of_the_pack_that_called(tmp_path):
     pack, python = tmp_path / "my nodes é/Splitreel v0.1", tmp_path / "python embeded/python"
     for folder in ("models", "parallel", "workers", "tests/core"):

@@ -62,7 +62,7 @@ def assert_holds(path, video, another):
 
 
 @with_and_without_an_image
-@pytest.mark.release_except("text-to")
+@pytest.mark.release
 def test_the_command_line(magi2_folder, expected, tmp_path, capsys, image):
     arguments = ["generate", str(magi2_folder), TEXT, "--refine", "--devices", "cpu:2", "--layout", "ulysses", "--json"]
     arguments += [f"--{name}={value}" for name, value in {**SAMPLE, "output": tmp_path / "kite.mp4"}.items()]
@@ -103,6 +103,7 @@ def graph(image=False, **changes):
 
 @pytest.mark.comfyui
 @with_and_without_an_image
+@pytest.mark.release_except("text-to")
 def test_comfyui(server, expected, image):
     (saved,) = server.run(graph(image))["save"]["images"]
     assert_holds(server.output / saved["subfolder"] / saved["filename"], expected(image), expected(not image))

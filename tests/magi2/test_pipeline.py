@@ -79,6 +79,7 @@ def test_the_stages_are_the_ones_that_the_vectors_check(pipeline, prompt, magi2,
     assert (video.audio.shape, video.sample_rate) == ((2, 17640), 44100)  # 0.4 s
 
 
+@pytest.mark.release
 def test_the_seed_the_negative_and_the_image_each_matter(pipeline, prompt):
     def sample(prompt=prompt, **changes):
         return pipeline.sample(prompt, replace(SMALL, steps=1, **changes)).video
@@ -92,6 +93,7 @@ def test_the_seed_the_negative_and_the_image_each_matter(pipeline, prompt):
     torch.testing.assert_close(sample(**unguided), sample(silent, **unguided), rtol=0, atol=1e-3)
 
 
+@pytest.mark.release
 def test_a_cancelled_run_leaves_the_next_one_right(pipeline, prompt):
     def cancel(done, total):
         if done:

@@ -45,6 +45,7 @@ def collectives(handle):
         (4, "batch=2 ring=2 shares=10:40:30:20", {"ring"}),
     ],
 )
+@pytest.mark.release_except("2-batch", "chunks=2")
 def test_layouts_are_exact_with_sinks_and_the_window(magi2, count, layout, exchanges):
     model = magi2(count, layout=layout)
     check_vector(PAIR, model)
@@ -96,6 +97,7 @@ def test_positions_that_the_vectors_do_not_reach():
     assert [span.positions.tolist() for span in spans] == positions
 
 
+@pytest.mark.release
 def test_auto_splits_the_tokens_where_a_faster_layout_would_not_fit(magi2_folder, config, workers):
     model = Workers(file_ref(magi2_folder), config, workers(2, layout="auto"))
     case, expected = read_vector(WINDOW)

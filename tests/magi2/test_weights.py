@@ -57,6 +57,7 @@ def preview_arguments():
 
 
 @pytest.mark.parametrize(("weights", "layout"), [("stream", "ulysses"), ("shard", "ulysses"), ("shard", "ulysses=2")])
+@pytest.mark.release_except("ulysses=2")
 def test_streamed_and_sharded_weights_equal_resident_ones_bit_for_bit(magi2, weights, layout):
     # The last layout leaves a rank idle, which only the refiner allows.
     for path in (HANDOFF,) if "=" in layout else (PAIR, HANDOFF):

@@ -109,6 +109,7 @@ def test_a_mismatched_checkpoint_names_the_host_and_the_file(expected, attic, fo
 
 
 @pytest.mark.parametrize("name", STAGES)
+@pytest.mark.release
 def test_one_and_two_workers_give_the_video_of_one(expected, attic, folders, name):
     assert_same_video(expected, folders, name, "1+2", "ring")
 

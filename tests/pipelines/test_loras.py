@@ -102,6 +102,7 @@ assert_close = functools.partial(torch.testing.assert_close, atol=2e-4, rtol=1e-
 
 
 @pytest.mark.parametrize("style", STYLES)
+@pytest.mark.release_except("diffusers", "lightricks", "kohya")
 def test_each_trainers_file_gives_the_same_video(update, sample, tmp_path, style):
     assert_close(sample(save_as(style, update[0], tmp_path / "a.safetensors")), update[2])
 

@@ -103,6 +103,7 @@ def assert_every_layout_equals_diffusers(model, handle, family, arguments):
 
 @pytest.mark.parametrize("family", tiny_pipelines.FAMILIES)
 @pytest.mark.parametrize("grid", GRIDS)
+@pytest.mark.release_except("prime", "ranks-ltx-2.5")
 def test_any_length(plain, handle, family, grid):
     assert_every_layout_equals_diffusers(plain(family), handle, family, call(plain(family), GRIDS[grid]))
 

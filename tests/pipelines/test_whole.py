@@ -81,7 +81,7 @@ def test_equals_diffusers_on_one_to_four_workers(ltx_folder, encoded, family, fr
 
 
 @pytest.mark.parametrize("decoder_steps", [1, 2], ids=["one step", "two steps"])
-@pytest.mark.release_except("one step")
+@pytest.mark.release
 def test_diffusion_decoder_equals_diffusers_on_one_to_four_workers(ltx_folder, encoded, decoder_steps):
     folder, generator = ltx_folder("ltx-2.5", decoder_steps), torch.Generator().manual_seed(7)
     pipe = load_plain(folder)
@@ -97,6 +97,7 @@ def test_diffusion_decoder_equals_diffusers_on_one_to_four_workers(ltx_folder, e
 
 
 @pytest.mark.parametrize(("family", "from_image"), [("ltx-2.5", False), ("ltx-2.0", True)])
+@pytest.mark.release_except("ltx-2.5")
 def test_refining_equals_diffusers_second_stage(ltx_folder, encoded, lora_file, family, from_image):
     pipe, generator = load_plain(ltx_folder(family), from_image), torch.Generator().manual_seed(7)
     image = {"image": PIL.Image.fromarray(PIXELS.numpy())} if from_image else {}

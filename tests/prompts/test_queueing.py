@@ -145,6 +145,7 @@ def outputs_of(comfy, prompt):
 @example(oddities=PLAIN | {"vae": MISSING})
 @example(oddities=PLAIN | {"unchosen_decode": True, "decodes": False})
 @example(oddities=PLAIN | {"unchosen_model": CUT, "unchosen_vae": CUT, "encodes": True})
+@pytest.mark.release
 def test_with_launchers_for_all_no_graph_fails_where_stock_succeeds(comfy, oddities):
     comfy.call("prompts.in_server:add_oddities")
     prompt = odd_prompt(**oddities)

@@ -91,6 +91,7 @@ def rigged(comfy):
         ("gemma4", plain, plain, 1),
     ],
 )
+@pytest.mark.release_except("umt5-lora", "fp8-plain-lora", "gemma")
 def test_workers_encode_what_stock_does(comfy, rigged, name, before, after, entries):
     rigged("cpu:2")
     result, calls, notices = run(comfy, name, {"devices": "cpu:2"}, before, after)
@@ -98,6 +99,7 @@ def test_workers_encode_what_stock_does(comfy, rigged, name, before, after, entr
 
 
 @pytest.mark.parametrize("name", ["umt5", "umt5-fp8"])
+@pytest.mark.release_except("fp8")
 def test_unequal_workers_divide_the_tokens_and_spread_the_layers(comfy, rigged, name):
     rigged("cpu:3", strict=True, copies=True, slowdowns=[1, 3, 1.5])
     result, calls, notices = run(comfy, name, {"devices": "cpu:3", "weights": "shard"}, after=lora)
@@ -211,6 +213,7 @@ def test_a_new_text_takes_the_card_with_room_and_moves_none_of_the_transformer(c
         ),
     ],
 )
+@pytest.mark.release
 def test_at_released_size_a_second_prompt_pushes_out_only_what_cannot_stay(comfy, profile):
     """The allocator raises if the encoder takes more than the card has."""
     facts = comfy.call("stages.released_text:second_prompt", profile=profile)

@@ -10,6 +10,7 @@ from support.ltx_files import file_name
 pytestmark = pytest.mark.comfyui
 
 
+@pytest.mark.release
 def test_the_sound_is_decoded_once_during_the_videos_decode_and_is_stocks(comfy):
     for order in (1, -1):  # ComfyUI would take the nodes in the order in which the output names them
         seed = comfy.fresh_seed()

@@ -110,7 +110,7 @@ def notices_of_change(comfy, how, launchers):
 
 
 @pytest.mark.parametrize("how", SPLIT_CHANGES)
-@pytest.mark.release_except("by_position", "wrapping_module", "block_patch", "known_mask", "merge", "outer_forward")
+@pytest.mark.release_except("by_position", "block_patch")
 def test_a_patch_on_a_block_runs_split_and_gives_stocks_video_and_leaves_no_trace(comfy, how):
     # A layout that divides the batch must give way where a patch needs all of it.
     launchers = [
@@ -125,7 +125,7 @@ def test_a_patch_on_a_block_runs_split_and_gives_stocks_video_and_leaves_no_trac
 
 
 @pytest.mark.parametrize("how", UNSPLIT_CHANGES)
-@pytest.mark.release_except("by_rank", "class_method", "edited_row", "_on_late", "deleted", "on_comfy")
+@pytest.mark.release_except("class_method", "edited_row")
 def test_other_code_runs_unsplit_and_gives_stocks_video_and_is_named_and_leaves_no_trace(comfy, how):
     for (notice,) in notices_of_change(comfy, how, [SPLIT, SPLIT]):
         assert notice.startswith("Sampling runs unsplit") and UNSPLIT_CHANGES[how] in notice
@@ -135,7 +135,7 @@ def test_other_code_runs_unsplit_and_gives_stocks_video_and_is_named_and_leaves_
 @pytest.mark.parametrize(
     "launcher", [{"weights": "shard"}, {"weights": "stream", "layout": "ring"}, {"layout": "single"}]
 )
-@pytest.mark.release_except("launcher0-around", "launcher2-known")
+@pytest.mark.release
 def test_patches_work_with_other_weights_modes_and_layouts(comfy, how, launcher):
     assert list(notices_of_change(comfy, how, [SPLIT | launcher] * 2)) == [[], []]
 
@@ -169,6 +169,7 @@ def test_a_patch_made_behind_the_launcher_still_works_once_that_is_gone(comfy):
     assert comfy.call("stock.weak_patch:outlives_the_launcher") == {"error": 0, "keeps_link": False}
 
 
+@pytest.mark.release
 def test_skip_layer_guidance_runs_split(comfy):
     sampled(comfy, None, "stock", skip_layers, connect=True)
     for devices, place in [("cpu:2", "before"), ("cpu:3", "after")]:
@@ -184,6 +185,7 @@ def test_comfyuis_own_guidance_split_leaves_the_work_to_a_launcher_before_it(com
     assert error(comfy, "launched", "stock") <= 1e-4 and calls and not notices
 
 
+@pytest.mark.release
 def test_a_merge_of_two_files_runs_split_and_sends_no_weight(comfy):
     def merged(graph):
         other = graph.UNETLoader(unet_name=file_name("2.5-other"), weight_dtype="fp8_e4m3fn")
@@ -281,6 +283,7 @@ def test_a_changed_vae_gives_stocks_frames(comfy, how, named, place):
         ("weight", "Decoding runs unsplit.*a vae that no stock loader gives, from .TestLoader."),
     ],
 )
+@pytest.mark.release_except("none")
 def test_another_packs_loader_is_split_if_it_gives_what_a_stock_loader_would(comfy, twist, named):
     def load(graph):
         loader = graph.TestLoader(model_name=file_name("2.5"), vae_name=file_name("2.5-video-vae"), twist=twist)

@@ -28,7 +28,7 @@ def assert_within(errors, measure, limit):
 
 @pytest.mark.parametrize("count", [1, 2, 3, 4])
 @pytest.mark.parametrize("name", FAMILIES)
-@pytest.mark.release_except("video-3", "2.0-1", "2.3-4", "2.5-2")
+@pytest.mark.release_except("video-3", "2.5-2")
 def test_float32_calls_match_stock(comfy, name, count):
     assert_within(comfy.call("stock.calls:compare", name=name, parallel_config=on(count)), "absolute", 1e-4)
 
@@ -57,7 +57,7 @@ def test_loras_and_quantised_files_match_stock(comfy, name, lora, count):
         "ring=2 relay shares=20:0:80",
     ],
 )
-@pytest.mark.release_except("chunks=2-2.5", "hybrid-video", "ring=2 relay-2.5")
+@pytest.mark.release_except("ulysses=4 chunks=2-2.5", "ring=2 relay-2.5")
 def test_every_layout_matches_stock(comfy, name, layout):
     kinds = HARD_KINDS + ["stg", "ref_audio", "video_only", "i2v_audio_given"] * (name != "video")
     assert_within(
@@ -66,6 +66,7 @@ def test_every_layout_matches_stock(comfy, name, layout):
 
 
 @pytest.mark.parametrize("kernel", ["torch", "chunked", "reference"])
+@pytest.mark.release_except("torch")
 def test_every_kernel_matches_stock(comfy, kernel):
     errors = comfy.call("stock.calls:compare", name="2.3", parallel_config=on(3, kernel=kernel), kinds=HARD_KINDS)
     assert_within(errors, "absolute", 1e-4)
@@ -82,13 +83,14 @@ def test_bfloat16_stays_within_its_rounding(comfy, name, layout):
 @pytest.mark.parametrize(
     ("name", "lora"), [("video", False), ("2.0", False), ("2.5", True), ("2.3-fp8", False), ("2.5-int8", True)]
 )
-@pytest.mark.release_except("2.5-int8-True")
+@pytest.mark.release_except("2.5-int8-True-shard")
 def test_sharded_and_streamed_weights_match_stock(comfy, name, lora, weights):
     errors = comfy.call("stock.calls:compare", name=name, parallel_config=on(4, weights=weights), lora=lora)
     assert_within(errors, *(("relative", 0.02) if "-" in name else ("absolute", 1e-4)))
 
 
 @pytest.mark.parametrize("weights", ["replicate", "shard", "stream"])
+@pytest.mark.release_except("stream")
 def test_a_lora_after_the_launcher_applies_changes_and_comes_off(comfy, weights):
     effects = comfy.call("stock.calls:lora_effects", parallel_config=on(2, weights=weights))
     assert effects.pop("effect")["absolute"] > 0.05
@@ -120,7 +122,7 @@ def test_a_model_that_only_partly_fits_matches_stock_on_the_rigs(comfy, rig, nam
 
 
 @pytest.mark.parametrize("weights", MODES)
-@pytest.mark.release_except("auto", "shard")
+@pytest.mark.release_except("shard")
 def test_a_cancel_on_the_rigs_keeps_the_workers(comfy, rig, weights):
     rig(None if weights == "shard" else 22_000_000)
     launcher = on(2, "ring", weights=weights)
@@ -143,7 +145,7 @@ def test_a_relay_uploads_no_weight_twice(comfy, rig):
 
 @pytest.mark.parametrize("weights", MODES)
 @pytest.mark.parametrize("name", ["video", "2.5"])
-@pytest.mark.release_except("2.5-auto")
+@pytest.mark.release
 def test_every_type_of_patch_on_every_kind_of_weight_matches_stock(comfy, rig, name, weights):
     rig()
     report = comfy.call("stock.weight_patches:compare", name=name, parallel_config=on(2, weights=weights))

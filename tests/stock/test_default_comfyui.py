@@ -21,7 +21,7 @@ pytestmark = pytest.mark.comfyui
         ("2.5", "bfloat16", "auto"),
     ],
 )
-@pytest.mark.release_except("int8", "float8")
+@pytest.mark.release_except("int8")
 def test_workers_hold_the_bits_that_the_dynamic_patcher_computes_with(comfy, name, dtype, weights):
     kinds = ["none", "lora", "diff"]
     report = comfy.call("stock.dynamic_vram:compare", name=name, dtype=dtype, kinds=kinds, weights=weights)

@@ -51,6 +51,7 @@ def wan(launcher, keep, change, seed):
 
 @pytest.mark.comfyui
 @pytest.mark.parametrize("build", [ltx("video"), ltx("2.5"), wan], ids=["LTX-Video", "LTX-2.5", "Wan"])
+@pytest.mark.release_except("LTX-Video")
 def test_a_split_block_compiles_as_one_graph_and_only_once(comfy, build):
     def compiled(graph):
         return graph.make("stock.stand_ins:compile_blocks", graph.model, fullgraph=True)

@@ -18,7 +18,7 @@ def test_all_48_blocks_run_on_fake_cuda_tensors(comfy):
     ("layout", "ranks"),
     [("ulysses=8 chunks=2", range(8)), ("ring=2 ulysses=4", [0, 7]), ("ring=8", [7]), ("ring=8 relay", [7])],
 )
-@pytest.mark.release_except("ranks0")
+@pytest.mark.release
 def test_each_rank_sends_what_the_planner_and_the_projection_assume(comfy, layout, ranks):
     for rank in ranks:
         run = comfy.call("stock.full_size:dry_run", layout=layout, rank=rank, blocks=1)
@@ -29,6 +29,7 @@ def test_each_rank_sends_what_the_planner_and_the_projection_assume(comfy, layou
         )
 
 
+@pytest.mark.release
 def test_little_work_is_done_again_on_every_rank(comfy):
     whole, share = (comfy.call("stock.full_size:dry_run", layout=text, rank=0, blocks=2) for text in ("", "ulysses=8"))
     print(f"8 ranks do {8 * share['flops'] / whole['flops']:.3f} times the operations of one")

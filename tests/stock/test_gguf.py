@@ -19,6 +19,7 @@ def server(comfy, tmp_path_factory):
         yield server
 
 
+@pytest.mark.release
 def test_bf16_tensors_with_a_lora_on_biases_and_norms_give_stocks_video(server):
     name = "wan-bf16.gguf"
 

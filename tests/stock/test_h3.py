@@ -28,6 +28,7 @@ def slow(*values):
         slow(4, "ring=2 ulysses=2", "shard"),
     ],
 )
+@pytest.mark.release_except("curves")
 def test_every_kind_of_call_in_every_layout_and_weights_mode(comfy, name, count, layout, weights):
     result = compare(comfy, name, {"devices": f"cpu:{count}", "layout": layout, "weights": weights})
     assert result["absolute"] <= 1e-4 and result["layout"].startswith(layout)
@@ -64,7 +65,7 @@ def test_the_estimate_of_activations_is_never_below_their_peak_nor_a_quarter_abo
 
 
 @pytest.mark.parametrize("profile", MACHINES)
-@pytest.mark.release_except("2 x 3060")
+@pytest.mark.release
 def test_the_released_int8_file_runs_within_the_memory_of_every_profile(comfy, profile):
     reports = comfy.call("stock.h3_sizes:steps", profile=profile)
     assert reports

@@ -97,7 +97,7 @@ def test_a_gguf_file_runs_split_with_and_without_a_lora_and_is_not_copied(server
         packs.multimodal,
     ],
 )
-@pytest.mark.release_except("nag", "multimodal")
+@pytest.mark.release_except("nag")
 def test_a_patch_runs_split_and_acts(server, patch):
     run(server, "without", None)
     assert_split_as_stock(server, patches=[patch])
@@ -112,6 +112,7 @@ def test_a_node_for_speed_or_memory_runs_split(server, patch):
     assert_split_as_stock(server, patches=[patch])
 
 
+@pytest.mark.release
 def test_a_vae_that_has_run_with_its_patch_is_still_known_by_its_file(server):
     assert_split_as_stock(server, [packs.kj_vae], [packs.triton_vae])
 
@@ -151,7 +152,7 @@ def test_a_patch_gets_stocks_calls_where_guidance_branches_do_not_fit_in_one(ser
 
 
 @pytest.mark.parametrize(("guider", "attention"), [(packs.stg, packs.sage), (packs.multimodal, packs.sage_forward)])
-@pytest.mark.release_except("stg-sage")
+@pytest.mark.release
 def test_all_of_them_together_run_split(server, guider, attention):
     patches = [
         packs.power_lora,
@@ -169,10 +170,12 @@ def test_all_of_them_together_run_split(server, guider, attention):
         assert not [file for file in files if any(pack in file for pack in packs.PACKS)]
 
 
+@pytest.mark.release
 def test_the_tuners_fused_path_goes_past_the_sage_forward_as_it_does_in_stock(server):
     assert_split_as_stock(server, patches=[packs.tuned, packs.sage_forward])
 
 
+@pytest.mark.release
 def test_torch_settings_follow_each_sampling_to_the_workers(server):
     server.call("stock.inspector:ask_workers", devices="cpu:2", method="torch_settings")
     for patches in ([packs.torch_settings], []):
@@ -202,7 +205,7 @@ def wan_sage(graph):
 
 @pytest.mark.parametrize("kind", ["t2v", "i2v"])
 @pytest.mark.parametrize("steps", [[wan_nag], [wan_sage], [riflex], [wan_sage, wan_nag, wan_chunked]])
-@pytest.mark.release_except("steps0-t2v")
+@pytest.mark.release
 def test_patches_of_wan_run_split(server, steps, kind):
     server.call("stock.wan_calls:write_files")
     assert assert_as_stock(server, kind, {"devices": "cpu:3", "layout": "ulysses"}, steps=steps) == []
@@ -222,7 +225,7 @@ def test_wan_from_a_gguf_file_runs_split_with_a_lora(server, weights):
 
 
 @pytest.mark.parametrize("build", graphs.GRAPHS)
-@pytest.mark.release_except("plain", "kj_loaders")
+@pytest.mark.release
 def test_a_converted_prompt_gives_stocks_frames(server, build):
     prompt = build()[0].prompt
     server.run(without_launchers(prompt))

@@ -42,6 +42,7 @@ def test_bad_devices_are_refused_when_queued(comfy, devices, message):
 @pytest.mark.parametrize(
     ("how", "place"), [(how, "before") for how in PATCHES | MODELS] + [(how, "after") for how in PATCHES]
 )
+@pytest.mark.release_except("block_patch", "no_loader", "layer_attention")
 def test_with_fallback_set_to_error_what_cannot_be_split_is_named(comfy, how, place):
     def spoil(graph):
         return graph.make("stock.spoilers:spoil", graph.model, how=how)

@@ -23,7 +23,7 @@ UNEVEN = [
 
 
 @pytest.mark.parametrize("profile", MACHINES)
-@pytest.mark.release_except("2 x 3060")
+@pytest.mark.release
 def test_the_usual_job_fits_and_moves_only_what_does_not(comfy, profile):
     """The allocator raises if the job does not fit."""
     reports = comfy.call("stock.released:usual_job", profile=profile)

@@ -57,6 +57,7 @@ def test_quantised_weights_are_replayed(comfy):
 @pytest.mark.parametrize(
     ("fault", "said"), [("stale input", "other bits"), ("host sync", "reads a value on the host"), ("no room", None)]
 )
+@pytest.mark.release_except("stale")
 def test_a_rank_that_cannot_replay_runs_its_blocks_beside_one_that_does(comfy, fault, said):
     config = on(2)
     result = comfy.call("stock.replays:steps", name="2.5", parallel_config=config, kinds=["guides_mask"], fault=fault)
@@ -72,6 +73,7 @@ def test_weights_that_are_fetched_run_eagerly(comfy, weights):
     assert worst(result) < 1e-4 and result["replayed"] == [[0, 0]] * 4
 
 
+@pytest.mark.release
 def test_graphs_go_when_a_lora_comes_and_before_any_weight_does(comfy):
     result = comfy.call("stock.replays:with_moving_weights", parallel_config=on(2))
     assert worst(result) < 1e-4 and result["replayed"] == [0, 0, 0, 2] * 3
@@ -79,6 +81,7 @@ def test_graphs_go_when_a_lora_comes_and_before_any_weight_does(comfy):
 
 
 @pytest.mark.parametrize(("layout", "rank"), [("ulysses=2", 0), ("ulysses=8", 7)])
+@pytest.mark.release_except("ulysses=2")
 def test_a_warm_step_at_released_size_launches_little_and_adds_no_wait_for_the_device(comfy, layout, rank):
     stock = comfy.call("stock.warm_step:counts", layout="", rank=0)
     eager, replayed = (comfy.call("stock.warm_step:counts", layout=layout, rank=rank, with_graphs=g) for g in (0, 1))

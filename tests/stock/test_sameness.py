@@ -41,6 +41,7 @@ def test_a_write_to_the_base_model_reaches_the_other_branch(comfy, place):
 
 
 @pytest.mark.parametrize("how", ["by_batch", "known_by_batch", "wrapper_by_batch"])
+@pytest.mark.release_except("known")
 def test_other_code_gets_the_guidance_calls_that_stock_makes(comfy, how):
     """The first model is so large by ComfyUI's estimate that its branches do not fit in one call."""
     for factor in (1e9, 0.0):

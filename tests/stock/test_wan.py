@@ -43,6 +43,7 @@ def test_a_graph_equals_stock(comfy, count, kind):
         (4, "batch=2 ulysses=2", "auto"),
     ],
 )
+@pytest.mark.release_except("stream-t2v", "shard-i2v", "auto-vace")
 def test_every_layout_and_weights_mode(comfy, name, count, layout, weights):
     result = compare(comfy, name, {"devices": f"cpu:{count}", "layout": layout, "weights": weights})
     assert result["absolute"] <= 1e-4 and result["layout"].startswith(layout)
@@ -102,7 +103,7 @@ def test_skip_layer_guidance_that_skips_the_first_block(comfy, kind):
 
 @pytest.mark.parametrize("kind", ["5b", "vace"])
 @pytest.mark.parametrize("how", ["block", "self_attn", "self_attn.q", "ffn", "option"])
-@pytest.mark.release_except("block-vace")
+@pytest.mark.release
 def test_unknown_code_sees_all_tokens(comfy, kind, how):
     comfy.call("stock.wan_calls:narrow_workers", devices="cpu:2")
     notices = assert_as_stock(

@@ -50,7 +50,7 @@ class Family(ABC):
     blocks: list[nn.Module]  # as block patches count them
     widest_layer: nn.Linear
     on_demand: Sequence[nn.Module] = ()  # what runs once per prompt, and not at every step
-    text_layers: Sequence[nn.Linear] = ()  # in the blocks: those that read only the text, which every rank holds
+    text_layers: Sequence[nn.Linear] = ()  # those that read only the text, which every rank holds
     is_text_constant = False  # they get the same input at every step
     # A class whose code we have not read. It has all tokens outside the plan's parts, and runs unsplit if its
     # comparison fails.

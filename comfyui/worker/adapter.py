@@ -93,7 +93,9 @@ class ComfyAdapter(ModelAdapter[ComfyInputs, ComfyResult]):
                 stack.enter_context(replaced(self._splitter, "compile", partial(_compile, **options)))
             elif not unknown_blocks(sites) and not (is_captured and self.family.is_text_constant):
                 spare = None if sites else partial(self._spare_bytes, ctx, inputs, mesh.layout)
-                stack.enter_context(self._text.applied(arguments["context"], mesh, ctx.topology, spare))
+                stack.enter_context(
+                    self._text.applied(arguments["context"], inputs["settings"], mesh, ctx.topology, spare)
+                )
             output, patches = self._run(ctx, inputs, arguments, None if is_plain else mesh)
         outcome = patches.outcome if patches and mesh.is_first else None
         return ComfyResult(output=output if mesh.sequence.rank == 0 else None, outcome=outcome)

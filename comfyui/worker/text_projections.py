@@ -9,7 +9,7 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import MethodType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -19,15 +19,23 @@ from ...parallel.hooks import replaced
 from ...parallel.layout import Mesh
 from ...parallel.topology import Topology
 from ..family import Family
+from ..shared.ambient import Ambient
 
 _MOST_TEXTS = 3  # a prompt, its negative, and both in one batch
 _LEAST_GAIN = 2  # of the time saved, over that of the all-gather: ranks also wait for each other there
 
 
+class _Use(NamedTuple):
+    """What decides a text's projections, beside the text and the weights."""
+
+    samples: range
+    settings: Ambient
+
+
 class TextProjections:
     def __init__(self, family: Family) -> None:
         self._family = family
-        self._texts: list[tuple[Tensor, range, dict[nn.Module, Tensor]]] = []
+        self._texts: list[tuple[Tensor, _Use, dict[nn.Module, Tensor]]] = []
         self.project: Callable[[nn.Linear, Tensor], Tensor] | None = None  # in the present call
         for layer in family.text_layers:
             vars(layer).update(forward=MethodType(_forward, layer), splitreel_text=self)
@@ -37,10 +45,10 @@ class TextProjections:
 
     @contextmanager
     def applied(
-        self, text: Tensor, mesh: Mesh, topology: Topology, spare_bytes: Callable[[], int] | None
+        self, text: Tensor, settings: Ambient, mesh: Mesh, topology: Topology, spare_bytes: Callable[[], int] | None
     ) -> Iterator[None]:
         """Around a call. Without `spare_bytes` nothing is kept, as a patch may give the layers other texts."""
-        kept = self._kept_for(text, mesh.samples(len(text)), spare_bytes) if spare_bytes else None
+        kept = self._kept_for(text, _Use(mesh.samples(len(text)), settings), spare_bytes) if spare_bytes else None
 
         def project(layer: nn.Linear, rows: Tensor) -> Tensor:
             if kept is None:
@@ -54,13 +62,13 @@ class TextProjections:
         with replaced(self, "project", None if is_refused else project):
             yield
 
-    def _kept_for(self, text: Tensor, samples: range, spare_bytes: Callable[[], int]) -> dict[nn.Module, Tensor] | None:
+    def _kept_for(self, text: Tensor, use: _Use, spare_bytes: Callable[[], int]) -> dict[nn.Module, Tensor] | None:
         """A worker gets the very same tensor for as long as the text stays."""
-        kept = next((kept for other, those, kept in self._texts if other is text and those == samples), None)
+        kept = next((kept for other, its, kept in self._texts if other is text and its == use), None)
         if kept is None and self._family.is_text_constant and len(self._texts) < _MOST_TEXTS:
             width = sum(layer.out_features for layer in self._family.text_layers)
-            if len(samples) * text.shape[1] * text.element_size() * width <= spare_bytes():
-                self._texts.append((text, samples, kept := {}))
+            if len(use.samples) * text.shape[1] * text.element_size() * width <= spare_bytes():
+                self._texts.append((text, use, kept := {}))
         return kept
 
 

@@ -129,20 +129,25 @@ def costs(name, parallel_config, kind="plain", calls=1):
 
 
 def with_other_texts(parallel_config):
-    """Calls of LTX-2.0 that go back and forth between two texts, and then change a weight that reads the text."""
     stock = load_model("2.0")
-    launched, first = (
-        launch_model(stock, ParallelConfig(**parallel_config)),
-        make_call(stock.model.diffusion_model, "plain"),
-    )
+    first = make_call(stock.model.diffusion_model, "plain")
+    return change_texts(stock, first, "diffusion_model.transformer_blocks.0.attn2.to_v.bias", parallel_config)
+
+
+def change_texts(stock, first, bias, parallel_config):
+    """Calls that go back and forth between two texts, change a `bias` that reads the text, and then leave autocast."""
+    launched = launch_model(stock, ParallelConfig(**parallel_config))
     calls = [first, first | {"context": first["context"].flip(1) * 2}] * 2
     errors = {str(index): difference(run(launched, call), run(stock, call)) for index, call in enumerate(calls)}
     inspector = ModelHandle(ParallelConfig(**parallel_config), "tests.stock.inspector:Inspector", None)
     kept, patched = inspector.call("most_texts_kept"), [launched.clone(), stock.clone()]
     run(launched, first)
     for model in patched:
-        assert model.add_patches({"diffusion_model.transformer_blocks.0.attn2.to_v.bias": (torch.ones(64),)})
+        assert model.add_patches({bias: (torch.ones_like(stock.model.get_parameter(bias)),)})
     errors["patched"] = difference(*(run(model, first) for model in patched))
+    with torch.autocast("cpu", torch.bfloat16):
+        run(launched, first)
+    errors["after autocast"] = difference(run(launched, first), run(stock, first))
     return {"errors": errors, "texts_kept": kept}
 
 

@@ -49,6 +49,12 @@ def test_every_layout_and_weights_mode(comfy, name, count, layout, weights):
     assert result["absolute"] <= 1e-4 and result["layout"].startswith(layout)
 
 
+@pytest.mark.parametrize("name", ["i2v", "vace"])
+def test_the_text_is_projected_once_and_again_when_it_changes(comfy, name):
+    report = comfy.call("stock.wan_calls:with_other_texts", name=name, parallel_config=TWO)
+    assert max(each["absolute"] for each in report["errors"].values()) <= 1e-4 and report["texts_kept"] == [2, 2]
+
+
 def test_a_block_takes_two_collectives(comfy):
     assert compare(comfy, "t2v")["collectives"] == {"ulysses_in": 2, "ulysses_out": 2, "gather": 1}
 

@@ -11,7 +11,7 @@ import torch
 from comfy.ldm.wan import ar_model, model, model_animate, model_wandancer, vae2_2
 from comfy.ldm.wan import model as wan
 from safetensors.torch import load_file, save_file
-from stock.calls import run
+from stock.calls import change_texts, run
 from stock.narrow_vae import narrow
 
 from splitreel.benchmarks import ltx_files, wan_files
@@ -123,6 +123,10 @@ def compare(name, parallel_config, dtype=None, batch=2):
     run(launched, make_call(name, batch))  # with nothing left to check or to plan
     handle = launched.dispatcher.handle
     return error | {"layout": handle.executor.notes["layout"], "collectives": handle.costs[0]["collectives"]}
+
+
+def with_other_texts(name, parallel_config):
+    return change_texts(load(name), make_call(name), "diffusion_model.blocks.0.cross_attn.v.bias", parallel_config)
 
 
 def compare_unsplit(name):

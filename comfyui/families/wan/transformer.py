@@ -24,6 +24,7 @@ _PASSES, _LAUNCHES = 40, 45  # of a block: the vectors that norms and modulation
 
 class Wan(Family):
     replaceable = ("forward_orig", "rope_embedder")  # as step caches and RIFLEx do
+    is_text_constant = True
 
     @staticmethod
     def serves(network: object) -> bool:
@@ -37,6 +38,9 @@ class Wan(Family):
         self.widest_layer = network.blocks[0].ffn[-1]
         self.is_variant = type(network).__name__ not in _BY_TOKEN
         self._vace = {after: network.vace_blocks[i] for after, i in getattr(network, "vace_layers_mapping", {}).items()}
+        if not self.is_variant:  # a variant may mix other inputs into the text
+            self.text_layers = [each for block in self.all_blocks for each in (block.cross_attn.k, block.cross_attn.v)]
+            self.text_layers += network.text_embedding[::2]
 
     def plan(self) -> SplitPlan:
         followers: dict[str, Cut] = {"e": partial(_own_timesteps, 4), "freqs": Step.own}

@@ -39,8 +39,11 @@ class Wan(Family):
         self.is_variant = type(network).__name__ not in _BY_TOKEN
         self._vace = {after: network.vace_blocks[i] for after, i in getattr(network, "vace_layers_mapping", {}).items()}
         if not self.is_variant:  # a variant may mix other inputs into the text
-            self.text_layers = [each for block in self.all_blocks for each in (block.cross_attn.k, block.cross_attn.v)]
-            self.text_layers += network.text_embedding[::2]
+            layers = [block.cross_attn for block in (*network.blocks, *self._vace.values())]
+            self.text_layers = [
+                *network.text_embedding[::2],
+                *(each for layer in layers for each in (layer.k, layer.v)),
+            ]
 
     def plan(self) -> SplitPlan:
         followers: dict[str, Cut] = {"e": partial(_own_timesteps, 4), "freqs": Step.own}

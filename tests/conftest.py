@@ -26,16 +26,14 @@ fork_server.install()
 
 @pytest.hookimpl(tryfirst=True)  # before xdist reads the groups
 def pytest_collection_modifyitems(items):
-    # The packs' server takes 4 GB, so in `make test` it comes last, once the other process has ended.
-    items.sort(key=lambda item: item.get_closest_marker("packs") is not None)
     for item in items:
         if (kept := item.get_closest_marker("release_except")) and not any(
             part in item.callspec.id for part in kept.args
         ):
             item.add_marker(pytest.mark.release)
         # The suite runs in two processes: one has the server and its pools, and the other has pools of its own.
-        is_late = item.get_closest_marker("packs") and not item.get_closest_marker("release")
-        item.add_marker(pytest.mark.xdist_group("server" if is_late or "comfy" in item.fixturenames else "direct"))
+        has_server = not {"comfy", "_front_end"}.isdisjoint(item.fixturenames)
+        item.add_marker(pytest.mark.xdist_group("server" if has_server else "direct"))
         if item.get_closest_marker("comfyui") and find_installation() is None:
             item.add_marker(pytest.mark.skip(reason=NO_COMFYUI))
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():

@@ -24,6 +24,7 @@ def _front_end(request):
 @pytest.fixture
 def front_end(_front_end):
     """Any error of ours in the browser's console fails the test."""
+    _front_end.close_toasts()
     yield _front_end
     errors, _front_end.errors = _front_end.errors, []
     assert errors == []

@@ -84,6 +84,9 @@ class FrontEnd:
             [node_type, values],
         )
 
+    def close_toasts(self):
+        self.page.evaluate("() => app.extensionManager.toast.removeAll()")
+
     def show_panel(self):
         panel = self.page.locator(".splitreel-panel")
         if not panel.is_visible():

@@ -33,17 +33,13 @@ def into_subgraph(front_end, *types):
 
 
 def expect_badges(front_end, *texts):
-    """On the nodes at the top level."""
+    """On the nodes at the top level. On a busy machine, any split run may add a notice about the workers' speeds."""
     front_end.page.wait_for_function(
         """texts => String(app.rootGraph.nodes.flatMap(({ badges }) => badges)
-            .map((badge) => (badge.call?.() ?? badge).text)
+            .map((badge) => (badge.call?.() ?? badge).text.replace(", with a notice", ""))
             .filter((text) => text.startsWith("Splitreel: "))) === String(texts)""",
         arg=[f"Splitreel: {text}" for text in texts],
     )
-
-
-def close_toasts(front_end):
-    front_end.page.evaluate("() => app.extensionManager.toast.removeAll()")
 
 
 def test_the_foot_follows_each_run_of_its_own_tab(front_end, server, tmp_path):
@@ -87,16 +83,17 @@ def test_a_subgraph_is_marked_with_what_became_of_its_launcher(front_end, server
     for _ in range(2):  # the second is answered from ComfyUI's cache
         server.wait(run(front_end)[1])
         expect_badges(front_end, "ran unsplit")
-        expect(front_end.show_panel().locator(".splitreel-warning")).to_contain_text('"Load LoRA (Bypass')
+        expect(front_end.show_panel().locator(".splitreel-warning").first).to_contain_text('"Load LoRA (Bypass')
     expect(front_end.page.locator(".p-toast").get_by_text("Sampling runs unsplit")).to_have_count(1)
     picture(front_end, "subgraph")
-    close_toasts(front_end)
+    front_end.close_toasts()
     front_end.page.evaluate(
         """() => { const { subgraph } = app.rootGraph.nodes.find((node) => node.subgraph);
             subgraph.findNodesByType("LoraLoaderBypassModelOnly")[0].mode = 4; }"""
     )
     server.wait(run(front_end)[1])
     expect_badges(front_end, "split over 2 workers")
+    expect(front_end.show_panel().locator(".splitreel-run")).not_to_contain_text("unsplit")
 
 
 @pytest.mark.release
@@ -120,7 +117,7 @@ def test_the_notice_of_an_automatic_launcher_waits_for_its_tab_and_a_bypassed_la
         page.locator(".workflow-tab", has_text="automatic").click()
         expect(toast).to_be_visible()
         expect_badges(front_end, "ran unsplit")
-        close_toasts(front_end)
+        front_end.close_toasts()
 
         show(front_end, sampling(server))
         set_launcher_mode(front_end, 4)

@@ -12,6 +12,7 @@ import pytest
 
 from browser.templates import NAMES, SETUP_CHECK, nodes_of, shrunk, twin
 from support.comfy_server import PACK
+from support.processes import wait_until
 
 pytestmark = pytest.mark.comfyui
 
@@ -52,7 +53,12 @@ def test_a_twin_saves_a_video(server, name):
     assert saved_video(server, shrunk(twin(name), name, layout="ulysses")) == VIDEOS[name]
     pool = server.get("/splitreel/status")["pools"][0]
     assert pool["devices"] == "cpu:2" and pool["notes"]["layout"].startswith("ulysses=2")
-    assert all(worker["timeline"][-1][1] > start for worker in pool["workers"])
+
+    def all_have_worked():
+        workers = server.get("/splitreel/status")["pools"][0]["workers"]
+        return all(any(end > start for _, end, _ in worker["timeline"]) for worker in workers)
+
+    wait_until(all_have_worked, 10, "each worker's next heartbeat tells of the job")
 
 
 @pytest.mark.release

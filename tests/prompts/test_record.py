@@ -18,6 +18,11 @@ def record_of(comfy, prompt):
     return comfy.get(f"/history/{prompt_id}")[prompt_id]["prompt"][3].get("splitreel_run")
 
 
+def notices_in(record):
+    """But for the one about the workers' speeds, which a busy machine may add to any run."""
+    return [text for report in record["nodes"].values() for text in report["notices"] if "Measure again" not in text]
+
+
 def test_the_history_and_the_status_say_where_each_stage_ran_and_how_long(comfy):
     graph, seed = LtxGraph("2.5", SPLIT, connect=False), comfy.fresh_seed()
     graph.frames = 1
@@ -52,10 +57,10 @@ def test_a_result_from_the_cache_keeps_its_notice_and_the_example_prints_it(comf
         return graph.prompt
 
     first, cached, mended = (record_of(comfy, build(each)) for each in (bypass_lora, bypass_lora, LtxGraph.lora))
-    ((notice,),) = [report["notices"] for report in first["nodes"].values()]
+    (notice,) = notices_in(first)
     assert '"LoraLoaderBypassModelOnly" (ComfyUI)' in notice and not first["split"]
     assert cached["nodes"] == first["nodes"] and "sampling" not in cached["times"]
-    assert mended["split"] and not any(report["notices"] for report in mended["nodes"].values())
+    assert mended["split"] and not notices_in(mended)
     printed = run_example(comfy, tmp_path, build(bypass_lora)).stderr
     assert notice in printed and "Split: no. " in printed
 

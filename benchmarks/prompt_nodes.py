@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import importlib.util
 import json
 import sys
@@ -105,3 +106,5 @@ class BenchResult:
 NODE_CLASS_MAPPINGS = {node.__name__: node for node in (BenchBareConditioning, BenchRandom, BenchResult)}
 # The loaders stand in for ComfyUI's own. As a pack's, their models would be compared with the workers' in full.
 sys.modules["nodes"].NODE_CLASS_MAPPINGS.update({node.__name__: node for node in (BenchLoadClip, BenchLoadSizedVAE)})
+# ComfyUI collects garbage after a prompt, which is during the next round. This spares it the walk over its own modules.
+gc.freeze()

@@ -52,6 +52,9 @@ class ModelAdapter(ABC, Generic[Inputs, Shard]):
     def drop_caches(self) -> None:
         """Let go of what earlier calls have left for later ones. Weights have changed, or the memory is needed."""
 
+    def drop_device_caches(self) -> None:
+        """Of those, let go of what lies on the device, where weights would otherwise have to make way."""
+
     def first_use_check(self, ctx: WorkerContext, inputs: Inputs) -> Callable[[], None] | None:
         """A check that must pass before this call is split, if any is due. All ranks run it, with weights in place."""
         return None

@@ -97,6 +97,7 @@ class TransformerRunner(ModelRunner):
         if mesh is not None:
             own = layout.for_rank(ctx.group.rank)
             working = adapter.activation_bytes(inputs, own) + adapter.scratch_bytes(ctx, inputs, own)
+            self._put_weights_before_caches(ctx, working + extra_bytes)
             self.weights.place(ctx.room(self.held_bytes) - working - extra_bytes, keep_blocks=ctx.weights != "stream")
         elif check:
             self.weights.place(0, keep_blocks=False)
@@ -150,12 +151,18 @@ class TransformerRunner(ModelRunner):
         costs = CallCosts(work, partial(adapter.activation_bytes, inputs), partial(adapter.num_passes, inputs))
         fastest = choose_layout(ctx.layout, work, ctx.topology).layout
         working = costs.activation_bytes(fastest) + adapter.scratch_bytes(ctx, inputs, fastest)
+        self._put_weights_before_caches(ctx, working)
         ctx.make_room(self.missing_bytes + working)
         mine = self.weights.budget(ctx.room(self.held_bytes))
         budgets = [Budget(*map(int, numbers)) for numbers in ctx.group.share_numbers(*mine)]
         agreed = plan_call(costs, budgets, ctx.topology, ctx.layout, ctx.weights)
         self._plans[call] = _Plan(agreed, _expected_seconds(ctx, agreed, work))
         return self._plans[call]
+
+    def _put_weights_before_caches(self, ctx: WorkerContext, working_bytes: int) -> None:
+        """What a smaller call had room to keep may not fit beside this one."""
+        if ctx.room() < self.missing_bytes + working_bytes:
+            self.adapter.drop_device_caches()
 
     def _warn_of_disk(self, ctx: WorkerContext) -> None:
         """Offloading works with any amount of RAM, but without enough it goes at the speed of the disk."""

@@ -109,8 +109,11 @@ class ComfyAdapter(ModelAdapter[ComfyInputs, ComfyResult]):
         return Call.of(ctx, inputs, layout, work, needed, spare)
 
     def drop_caches(self) -> None:
-        self._text.clear()
+        self.drop_device_caches()
         self.family.drop_caches()
+
+    def drop_device_caches(self) -> None:
+        self._text.clear()
 
     def _spare_bytes(self, ctx: WorkerContext, inputs: ComfyInputs, layout: Layout) -> int:
         """Half of what weights and this call leave, so that a cache never pushes a weight off the device."""

@@ -20,6 +20,7 @@ from splitreel.workers.caller.errors import WorkerError
 from splitreel.workers.caller.executor import Executor
 from splitreel.workers.caller.pool import Pool
 from support.comfy_server import PACK
+from support.processes import wait_until
 
 # As ComfyUI does it: by location, under a name made from the path. Then with the transport that Windows gets.
 CALLER = """
@@ -59,7 +60,7 @@ def test_a_worker_sees_the_callers_list_of_gpus(monkeypatch, visible):
     device_set = DeviceSet(parse_devices("1", visible.count(",") + 1))
     process = rendezvous.spawn(device_set, "\0nobody listens", "", 0, device_set.local[0].gpu)
     try:
-        environment = psutil.Process(process.pid).environ()
+        environment = wait_until(psutil.Process(process.pid).environ, 10, "the end of exec, which fills it")
     finally:
         process.kill()
         process.wait(10)

@@ -221,7 +221,6 @@ def test_it_is_one_undoable_step_and_never_adds_twice(front_end):
     stock = front_end.prompt()
     front_end.page.mouse.click(700, 880, button="right")
     front_end.page.get_by_text("Splitreel: add launcher to this graph").click()
-    # An earlier test's toast may still show the same words.
     front_end.page.wait_for_function(
         "type => [...app.rootGraph.subgraphs.values()].some(graph => graph.findNodesByType(type).length)", arg=LAUNCHER
     )

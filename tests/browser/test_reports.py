@@ -33,10 +33,10 @@ def into_subgraph(front_end, *types):
 
 
 def expect_badges(front_end, *texts):
-    """On the nodes at the top level. On a busy machine, any split run may add a notice about the workers' speeds."""
+    """On the nodes at the top level."""
     front_end.page.wait_for_function(
         """texts => String(app.rootGraph.nodes.flatMap(({ badges }) => badges)
-            .map((badge) => (badge.call?.() ?? badge).text.replace(", with a notice", ""))
+            .map((badge) => (badge.call?.() ?? badge).text)
             .filter((text) => text.startsWith("Splitreel: "))) === String(texts)""",
         arg=[f"Splitreel: {text}" for text in texts],
     )
@@ -83,7 +83,7 @@ def test_a_subgraph_is_marked_with_what_became_of_its_launcher(front_end, server
     for _ in range(2):  # the second is answered from ComfyUI's cache
         server.wait(run(front_end)[1])
         expect_badges(front_end, "ran unsplit")
-        expect(front_end.show_panel().locator(".splitreel-warning").first).to_contain_text('"Load LoRA (Bypass')
+        expect(front_end.show_panel().locator(".splitreel-warning")).to_contain_text('"Load LoRA (Bypass')
     expect(front_end.page.locator(".p-toast").get_by_text("Sampling runs unsplit")).to_have_count(1)
     picture(front_end, "subgraph")
     front_end.close_toasts()

@@ -18,11 +18,6 @@ def record_of(comfy, prompt):
     return comfy.get(f"/history/{prompt_id}")[prompt_id]["prompt"][3].get("splitreel_run")
 
 
-def notices_in(record):
-    """But for the one about the workers' speeds, which a busy machine may add to any run."""
-    return [text for report in record["nodes"].values() for text in report["notices"] if "Measure again" not in text]
-
-
 def test_the_history_and_the_status_say_where_each_stage_ran_and_how_long(comfy):
     graph, seed = LtxGraph("2.5", SPLIT, connect=False), comfy.fresh_seed()
     graph.frames = 1
@@ -57,12 +52,21 @@ def test_a_result_from_the_cache_keeps_its_notice_and_the_example_prints_it(comf
         return graph.prompt
 
     first, cached, mended = (record_of(comfy, build(each)) for each in (bypass_lora, bypass_lora, LtxGraph.lora))
-    (notice,) = notices_in(first)
+    ((notice,),) = [report["notices"] for report in first["nodes"].values()]
     assert '"LoraLoaderBypassModelOnly" (ComfyUI)' in notice and not first["split"]
     assert cached["nodes"] == first["nodes"] and "sampling" not in cached["times"]
-    assert mended["split"] and not notices_in(mended)
+    assert mended["split"] and not any(report["notices"] for report in mended["nodes"].values())
     printed = run_example(comfy, tmp_path, build(bypass_lora)).stderr
     assert notice in printed and "Split: no. " in printed
+
+
+def test_a_doubt_about_the_speeds_shows_on_the_launcher_until_steps_agree_again(comfy):
+    def notices_with(doubt):
+        comfy.call("support.in_server:doubt_speeds", doubt=doubt)
+        record = record_of(comfy, text_to_latent(SPLIT | {"layout": "auto"}, "never", seed=comfy.fresh_seed()))
+        return [report["notices"] for report in record["nodes"].values()]
+
+    assert [notices_with("rank 1 is slow"), notices_with(None)] == [[["rank 1 is slow"]], [[]]]
 
 
 def test_an_unsplit_prompt_does_not_wait_for_workers_that_are_starting(comfy):

@@ -7,7 +7,7 @@ import comfy.sd
 import folder_paths
 import torch
 
-from splitreel.workers.caller import executors
+from splitreel.workers.caller import executors, kept_speeds
 from splitreel.workers.caller.config import ParallelConfig
 from support.ltx_files import FILES
 
@@ -18,6 +18,12 @@ def write_models():
     from support.tiny_checkpoints import write_all
 
     write_all(Path(folder_paths.models_dir))
+
+
+def doubt_speeds(doubt):
+    """What steps show from now on, whatever they took. tests/core/test_kept_speeds.py tests the real verdicts."""
+    kept_speeds.doubt_from_steps = lambda paces: doubt
+    kept_speeds.doubt_from_start = lambda kept, now: None
 
 
 def load_model(name, dtype=None):

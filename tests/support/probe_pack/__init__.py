@@ -108,10 +108,17 @@ async def pool_status(request):
     return sys.modules["aiohttp.web"].json_response(resolve("support.in_server:status")(request.query["devices"]))
 
 
+async def trust_speeds(_app):
+    """On a busy machine, any run might gain a notice about the workers' speeds. This runs once all packs are loaded."""
+    if any(name.endswith("ComfyUI-Splitreel") for name in sys.modules):
+        resolve("support.in_server:doubt_speeds")(None)
+
+
 if "comfy" in sys.modules and str(TESTS) not in sys.path:
     sys.path.append(str(TESTS))
     sys.meta_path.insert(0, Alias())
     sys.modules["server"].PromptServer.instance.routes.get("/test/pool")(pool_status)
+    sys.modules["server"].PromptServer.instance.app.on_startup.append(trust_speeds)
     resolve("support.fork_server:install")()
     gc.freeze()  # ComfyUI collects after prompts, and would walk every library's objects each time
 

@@ -27,6 +27,19 @@ logger = logging.getLogger("splitreel")
 _MOST_ROOM = 8 * 10**9
 
 
+class _Connectors(torch.nn.Module):
+    """Stands in for LTX-2's connectors, which `encode_texts` has already run. It parts the video's from the audio's."""
+
+    device = torch.device("cpu")
+
+    def __init__(self, video_width: int) -> None:
+        super().__init__()
+        self._width = video_width
+
+    def forward(self, embeddings: torch.Tensor, mask: torch.Tensor, **_: Any) -> tuple[torch.Tensor, ...]:
+        return embeddings[..., : self._width].contiguous(), embeddings[..., self._width :].contiguous(), mask
+
+
 class Components:
     def __init__(self, parallel_config: ParallelConfig, folder: FileRef, dtype: torch.dtype) -> None:
         self._parallel_config, self._folder, self.dtype = parallel_config, folder, dtype
@@ -54,11 +67,10 @@ class Components:
     def audio_vae(self) -> Any:
         return load_hollow(self._path / "audio_vae", self.dtype)
 
-    def connectors(self, embeddings: torch.Tensor, mask: torch.Tensor, **_: Any) -> tuple[torch.Tensor, ...]:
-        """Stands in for LTX-2's connectors, which `encode_texts` has already run."""
+    @cached_property
+    def connectors(self) -> _Connectors:
         config = self.transformer.config
-        width = config.caption_channels if config.use_prompt_embeddings else config.cross_attention_dim
-        return embeddings[..., :width].contiguous(), embeddings[..., width:].contiguous(), mask
+        return _Connectors(config.caption_channels if config.use_prompt_embeddings else config.cross_attention_dim)
 
     def encode_texts(self, texts: list[str], loras: Sequence[Lora] = ()) -> dict[str, torch.Tensor]:
         files = [(lora.file, lora.strength) for lora in loras]

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import copy
+import inspect
+import logging
 import uuid
 from collections.abc import Iterator
 from typing import Any
@@ -20,6 +22,10 @@ from ..pipeline import Progress, no_progress
 from .decode_plan import DiffusionStandIn, StandIn
 from .vae import CLASSES, LATE, is_diffusion, layers_of
 
+logger = logging.getLogger("splitreel")
+
+# The arguments of `decode` that are known to hold for every share of the picture. Keyframes, for one, do not.
+_SPLIT_ARGUMENTS = {"self", "z", "temb", "causal", "generator", "num_inference_steps", "return_dict"}
 # About how many tensors of the last level's size are alive at the peak of a decode.
 _LIVE_TENSORS = 12
 
@@ -58,6 +64,10 @@ class RemoteDecoder:
         require_latent(z, model.config.latent_channels)
         if z.dtype != model.dtype:
             raise ValueError(f"The latent is {z.dtype} and the decoder {model.dtype}. Convert the latent.")
+        given = inspect.signature(type(model).decode).bind(model, z, *args, **kwargs).arguments
+        if unknown := [name for name, value in given.items() if name not in _SPLIT_ARGUMENTS and value is not None]:
+            logger.warning("Splitreel cannot split a decode with %s, so it runs unsplit.", " and ".join(unknown))
+            return type(model).decode(model, z, *args, **kwargs)
         self.handle = ModelHandle(self._parallel_config, "models.diffusers_ltx.vae:Decoder", self._source(), 0)
         if model.use_tiling or getattr(model, "use_framewise_decoding", False):
             return decode(self.handle, self._describe({}, z, args, kwargs))

@@ -111,6 +111,11 @@ def map_tensors(part: Path) -> dict[str, torch.Tensor]:
     return map_shards(part, _stem(part))
 
 
+def class_named(name: str) -> Any:
+    """None if diffusers lacks it. Its releases move classes from the LTX-2 pipelines to the top level."""
+    return getattr(diffusers, name, None) or getattr(diffusers.pipelines.ltx2, name, None)
+
+
 def build_empty(part: Path, **leave_out: int) -> Any:
     """The diffusers module that `part` describes, with its parameters on the meta device.
 
@@ -118,7 +123,7 @@ def build_empty(part: Path, **leave_out: int) -> Any:
     """
     config = read_config(part)
     name = config.get("_class_name", "")
-    module_class: Any = getattr(diffusers, name, None) or getattr(diffusers.pipelines.ltx2, name, None)
+    module_class = class_named(name)
     if diffusers.ModelMixin not in getattr(module_class, "__mro__", ()):
         raise ValueError(f"{part} holds a {name!r}, which diffusers {diffusers.__version__} lacks. Upgrade diffusers.")
     with HollowLayers():

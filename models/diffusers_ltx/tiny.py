@@ -11,8 +11,10 @@ from typing import Any, TypeVar
 import diffusers
 import torch
 import transformers
-from diffusers.pipelines.ltx2 import LTX2DurationHead, LTX2VocoderWithBWE
+from diffusers.pipelines.ltx2 import LTX2DurationHead
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+from .folder import class_named
 
 LATENT_CHANNELS = 16
 _TEXT_LAYERS = 2
@@ -166,7 +168,8 @@ def build_connectors(size: Size) -> Any:
 def build_vocoder() -> Any:
     # The factors make one mel frame last 10 ms, as the audio VAE's do, so the sound is as long as the picture.
     stages = vocoder_stage([16, 10]) | {f"bwe_{name}": value for name, value in vocoder_stage([16, 15]).items()}
-    return unsettle(LTX2VocoderWithBWE(**stages, filter_length=128, window_length=128, num_mel_channels=16))
+    vocoder_class = class_named("LTX2VocoderWithBWE")
+    return unsettle(vocoder_class(**stages, filter_length=128, window_length=128, num_mel_channels=16))
 
 
 def vocoder_stage(factors: list[int]) -> dict[str, Any]:

@@ -82,6 +82,26 @@ def test_the_diffusion_decode_pipeline(ltx_folder, two):
     assert two.status()["calls"] > calls
 
 
+@pytest.mark.skipif(diffusers.__version__.startswith("0.43."), reason="keyframes came with diffusers 0.44")
+@pytest.mark.parametrize("tiled", [False, True])
+def test_a_decode_with_keyframes_runs_unsplit_and_says_so(ltx_folder, two, caplog, tiled):
+    config = diffusers.LTX2VideoDiffusionDecoderModel.load_config(ltx_folder("ltx-2.5") / "diffusion_decoder")
+    decoder = diffusers.LTX2VideoDiffusionDecoderModel.from_config(config, decoder_keyframe_type_embedding=True).eval()
+    if tiled:
+        decoder.enable_tiling(tile_sample_min_width=64, tile_sample_stride_width=32)
+    pipe = diffusers.LTX2VideoDiffusionDecodePipeline(decoder, diffusers.FlowMatchEulerDiscreteScheduler())
+    latents, keyframe = torch.randn(1, tiny_pipelines.LATENT_CHANNELS, 3, 3, 3).split(2, dim=2)
+
+    def decode():
+        keyframes = {"keyframe_latents": keyframe, "keyframe_frame_indices": [4]}
+        return pipe(latents, torch.Generator().manual_seed(1), output_type="pt", **keyframes).frames
+
+    expected = decode()
+    two.put(pipe)
+    assert_same(decode(), expected)
+    assert "with keyframe_latents and keyframe_frame_indices, so it runs unsplit" in caplog.text
+
+
 def test_loras_are_given_to_put(ltx_folder, two, lora_file):
     plain = load_plain(ltx_folder("ltx-video"))
     base = generate(plain)

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 
+from splitreel.models.libraries import OLDEST
 from support.ltx_folders import read_mp4
 
 pytestmark = pytest.mark.release
@@ -19,8 +20,8 @@ CHECKOUT = Path(__file__).parents[2]
 OFFLINE = ["--quiet", "--no-index", "--no-deps", "--no-build-isolation"]
 
 
-def run(*command, cwd):
-    environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+def run(*command, cwd, **variables):
+    environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"} | variables
     done = subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True, timeout=400)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
@@ -98,3 +99,13 @@ def test_the_installed_command_takes_the_benchmarks_from_a_clone(source, from_wh
     with pytest.raises(AssertionError, match="Run this in a clone"):
         run(*command, cwd=tmp_path)
     assert 1 < json.loads(run(*command, cwd=source))["projection"][0]["speedup"] <= 2
+
+
+def test_pipelines_also_equal_the_oldest_diffusers_that_we_ask_for(tmp_path):
+    """The other tests run on the newest."""
+    oldest, first = f"{OLDEST['diffusers']}.0", {"PYTHONPATH": str(tmp_path / "old")}
+    run(sys.executable, "-m", "pip", "install", "--no-deps", "--target=old", f"diffusers=={oldest}", cwd=tmp_path)
+    show = "import diffusers; print(diffusers.__version__)"
+    assert run(sys.executable, "-c", show, cwd=tmp_path, **first).strip() == oldest
+    tests = ["tests/pipelines/test_whole.py", "-k", "equals_diffusers", f"--basetemp={tmp_path / 'runs'}"]
+    run(sys.executable, "-m", "pytest", *tests, cwd=CHECKOUT, **first)

@@ -3,9 +3,9 @@
 import diffusers
 import torch
 import transformers
-from diffusers.pipelines.ltx2 import LTX2Vocoder
 
 from splitreel.models.diffusers_ltx import tiny
+from splitreel.models.diffusers_ltx.folder import class_named
 from splitreel.models.diffusers_ltx.tiny import LATENT_CHANNELS, Size, unsettle
 
 FAMILIES = ("ltx-video", "ltx-2.0", "ltx-2.3", "ltx-2.5")
@@ -84,7 +84,8 @@ def _build_pipeline(family, size):
     if family == "ltx-video":
         return diffusers.LTXPipeline(**parts)
     if family == "ltx-2.0":
-        parts |= {"connectors": _connectors_2_0(size), "vocoder": LTX2Vocoder(**tiny.vocoder_stage([16, 15])).eval()}
+        vocoder = class_named("LTX2Vocoder")(**tiny.vocoder_stage([16, 15])).eval()
+        parts |= {"connectors": _connectors_2_0(size), "vocoder": vocoder}
     else:
         parts |= {"connectors": tiny.build_connectors(size), "vocoder": tiny.build_vocoder()}
     return diffusers.LTX2Pipeline(**parts, audio_vae=tiny.build_audio_vae())

@@ -50,7 +50,8 @@ class Family(ABC):
     blocks: list[nn.Module]  # as block patches count them
     widest_layer: nn.Linear
     on_demand: Sequence[nn.Module] = ()  # what runs once per prompt, and not at every step
-    text_layers: Sequence[nn.Linear] = ()  # those that read only the text, which every rank holds
+    # Those that read only the text, which every rank holds. The layers of a group have one input and one shape.
+    text_layers: Sequence[Sequence[nn.Linear]] = ()
     is_text_constant = False  # they get the same input at every step
     # A class whose code we have not read. It has all tokens outside the plan's parts, and runs unsplit if its
     # comparison fails.

@@ -6,7 +6,7 @@ They are kept between steps where a model allows it. Otherwise the ranks divide 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from types import MethodType
 from typing import Any, NamedTuple
@@ -37,7 +37,8 @@ class TextProjections:
         self._family = family
         self._texts: list[tuple[Tensor, _Use, dict[nn.Module, Tensor]]] = []
         self.project: Callable[[nn.Linear, Tensor], Tensor] | None = None  # in the present call
-        for layer in family.text_layers:
+        self._groups = {layer: group for group in family.text_layers for layer in group}
+        for layer in self._groups:
             vars(layer).update(forward=MethodType(_forward, layer), splitreel_text=self)
 
     def clear(self) -> None:
@@ -49,10 +50,19 @@ class TextProjections:
     ) -> Iterator[None]:
         """Around a call. Without `spare_bytes` nothing is kept, as a patch may give the layers other texts."""
         kept = self._kept_for(text, _Use(mesh.samples(len(text)), settings), spare_bytes) if spare_bytes else None
+        ahead: dict[nn.Linear, tuple[Tensor, Tensor]] = {}  # the input and the output of a group's further layers
+
+        def divide(layer: nn.Linear, rows: Tensor) -> Tensor:
+            if layer not in ahead or ahead[layer][0] is not rows:
+                group = self._groups[layer]
+                if not _pays_to_divide(group, rows, mesh, topology):
+                    return type(layer).forward(layer, rows)
+                ahead.update((each, (rows, out)) for each, out in zip(group, _divided(group, rows, mesh), strict=True))
+            return ahead.pop(layer)[1]
 
         def project(layer: nn.Linear, rows: Tensor) -> Tensor:
             if kept is None:
-                return _divided(layer, rows, mesh, topology)
+                return divide(layer, rows)
             if layer not in kept:
                 kept[layer] = type(layer).forward(layer, rows)
             return kept[layer]
@@ -66,7 +76,7 @@ class TextProjections:
         """A worker gets the very same tensor for as long as the text stays."""
         kept = next((kept for other, its, kept in self._texts if other is text and its == use), None)
         if kept is None and self._family.is_text_constant and len(self._texts) < _MOST_TEXTS:
-            width = sum(layer.out_features for layer in self._family.text_layers)
+            width = sum(layer.out_features for layer in self._groups)
             if len(use.samples) * text.shape[1] * text.element_size() * width <= spare_bytes():
                 self._texts.append((text, use, kept := {}))
         return kept
@@ -77,13 +87,17 @@ def _forward(layer: Any, rows: Tensor) -> Tensor:
     return project(layer, rows) if project else type(layer).forward(layer, rows)
 
 
-def _divided(layer: nn.Linear, rows: Tensor, mesh: Mesh, topology: Topology) -> Tensor:
-    group = mesh.sequence
-    bandwidth, latency = topology.link(mesh.layout.ranks, group.size)
-    values = math.prod(rows.shape[:-1]) * layer.out_features * (1 - 1 / group.size)  # that the others would compute
-    seconds_saved = 2 * values * layer.in_features / topology.flops
-    if seconds_saved <= _LEAST_GAIN * (latency + values * rows.element_size() / bandwidth):
-        return type(layer).forward(layer, rows)
+def _pays_to_divide(layers: Sequence[nn.Linear], rows: Tensor, mesh: Mesh, topology: Topology) -> bool:
+    ranks = mesh.sequence.size
+    bandwidth, latency = topology.link(mesh.layout.ranks, ranks)
+    values = len(layers) * math.prod(rows.shape[:-1]) * layers[0].out_features * (1 - 1 / ranks)  # of the other ranks
+    seconds_saved = 2 * values * layers[0].in_features / topology.flops
+    return seconds_saved > _LEAST_GAIN * (latency + values * rows.element_size() / bandwidth)
+
+
+def _divided(layers: Sequence[nn.Linear], rows: Tensor, mesh: Mesh) -> tuple[Tensor, ...]:
+    """Each layer's output, for which a rank computes its own rows. One all-gather carries them all."""
     runs = mesh.token_runs(rows.shape[1])
-    shard: torch.Tensor = type(layer).forward(layer, take(rows, 1, runs[group.rank]))
-    return group.all_gather(shard, 1, [len(run) for run in runs], "text")
+    own = take(rows, 1, runs[mesh.sequence.rank])
+    shards = torch.stack([type(layer).forward(layer, own) for layer in layers])
+    return mesh.sequence.all_gather(shards, 2, [len(run) for run in runs], "text").unbind()

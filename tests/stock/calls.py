@@ -1,6 +1,7 @@
 """Single calls of the network, stock against launched. Runs inside ComfyUI."""
 
 import gc
+from dataclasses import replace
 from pathlib import Path
 
 import comfy.cli_args
@@ -126,6 +127,23 @@ def costs(name, parallel_config, kind="plain", calls=1):
         "bytes": handle.call("resident_bytes"),
         "block_bytes": block_bytes,
     }
+
+
+def with_a_free_link(parallel_config):
+    """A call's error and collectives on workers that take their link for endlessly quick, and so divide the text."""
+    stock = load_model("2.5")
+    launched = launch_model(stock, ParallelConfig(**parallel_config))
+    call, handle = make_call(stock.model.diffusion_model, "plain"), launched.dispatcher.handle
+    run(launched, call)
+    pool = handle.executor.live_pool
+    measured = pool.speeds
+    pool.use_speeds(measured._replace(topology=replace(measured.topology, bandwidth=1e30, latency=0.0)))
+    try:
+        error = difference(run(launched, call), run(stock, call))
+    finally:
+        pool.use_speeds(measured)
+    blocks = len(stock.model.diffusion_model.transformer_blocks)
+    return error["absolute"], [cost["collectives"].get("text", 0) / blocks for cost in handle.costs]
 
 
 def with_other_texts(parallel_config):

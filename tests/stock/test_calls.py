@@ -191,6 +191,12 @@ def test_where_a_model_allows_it_the_text_is_projected_once_and_again_when_it_ch
     assert report["texts_kept"] == [2, 2]
 
 
+@pytest.mark.parametrize("layout", ["ulysses=3 shares=60:30:10", "ring=3 shares=97:2:1"])
+def test_ranks_that_divide_the_text_gather_once_for_the_video_and_once_for_the_audio(comfy, layout):
+    error, gathers_per_block = comfy.call("stock.calls:with_a_free_link", parallel_config=on(3, layout))
+    assert error <= 1e-4 and gathers_per_block == [2, 2, 2]
+
+
 def test_an_ltx_video_block_takes_two_collectives(comfy):
     report = comfy.call("stock.calls:costs", name="video", parallel_config=on(2, "ulysses=2"))
     for cost in report["costs"]:

@@ -33,7 +33,7 @@ class Ltx(Family):
         self.blocks = list(network.transformer_blocks)
         self.widest_layer = network.transformer_blocks[0].ff.net[-1]
         layers = [getattr(block, name, None) for block in self.blocks for name in ("attn2", "audio_attn2")]
-        self.text_layers = [linear for layer in layers if layer for linear in (layer.to_k, layer.to_v)]
+        self.text_layers = [(layer.to_k, layer.to_v) for layer in layers if layer]
         self.is_text_constant = not network.cross_attention_adaln  # since LTX-2.3, each step modulates it anew
         if self._with_audio:  # the text connectors: 4 GB at full size
             connectors = [network.video_embeddings_connector, network.audio_embeddings_connector]

@@ -40,10 +40,7 @@ class Wan(Family):
         self._vace = {after: network.vace_blocks[i] for after, i in getattr(network, "vace_layers_mapping", {}).items()}
         if not self.is_variant:  # a variant may mix other inputs into the text
             layers = [block.cross_attn for block in (*network.blocks, *self._vace.values())]
-            self.text_layers = [
-                *network.text_embedding[::2],
-                *(each for layer in layers for each in (layer.k, layer.v)),
-            ]
+            self.text_layers = [[each] for each in network.text_embedding[::2]] + [[each.k, each.v] for each in layers]
 
     def plan(self) -> SplitPlan:
         followers: dict[str, Cut] = {"e": partial(_own_timesteps, 4), "freqs": Step.own}
